@@ -1,0 +1,84 @@
+"""CARLA's depth encodings, and conversions between them and metres."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from armory_clamp.errors import InputError
+
+Encoding = Literal["log", "packed", "metres"]
+ChannelEncoding = Literal["auto", "log", "packed"]
+
+FAR_METRES = 1000.0
+_LOG_RANGE = 5.70378
+_PACKED_METRES = np.array([1, 256, 65536], np.float32) * np.float32(FAR_METRES / (2**24 - 1))
+
+
+def metres_to_log(metres: np.ndarray) -> np.ndarray:
+    """Log depth in 0-1. Holes (0 or NaN) read as the far plane."""
+    known = np.where(metres > 0, metres, np.float32(FAR_METRES))
+    return np.clip(1 + np.log(known / FAR_METRES) / _LOG_RANGE, 0, 1)
+
+
+def recognise(channels: np.ndarray) -> Literal["log", "packed"]:
+    """Tell the encodings apart in HxWx3 levels (0-255).
+
+    Log depth is grey, give or take a perturbation. The low byte of packed depth wraps every
+    1.5 cm, so its channels agree only by chance, or at the far plane, where both are white.
+    """
+    stride = max(1, min(channels.shape[:2]) // 32)
+    red, green, blue = np.moveaxis(channels[::stride, ::stride].astype(np.int16), -1, 0)
+    coloured = np.maximum(abs(red - blue), abs(green - blue)) > 16
+    informative = (red > 0) & (blue < 255)
+    return "packed" if 2 * coloured.sum() > informative.sum() else "log"
+
+
+@dataclass(frozen=True, eq=False)
+class Depth:
+    """A depth map as it came: uint8 HxW or HxWx3 (log), uint8 HxWx3 (packed), float HxW."""
+
+    values: np.ndarray
+    encoding: Encoding
+
+    @classmethod
+    def of(cls, values: np.ndarray, encoding: Encoding | Literal["auto"] = "auto") -> Self:
+        """Check `values` against the encoding, or recognise it where that is unambiguous."""
+        if values.ndim == 3 and values.shape[2] == 1:
+            values = values[..., 0]
+        if values.dtype.kind not in "uif" or not (values.ndim == 2 or values.shape[2:] == (3,)):
+            raise InputError(
+                f"depth must be HxW or HxWx3 numbers, not {values.dtype}{list(values.shape)}"
+            )
+        if encoding == "metres":
+            if values.ndim != 2:
+                raise InputError("depth in metres must have one channel, not three")
+            return cls(values.astype(np.float32), encoding)
+        if values.dtype != np.uint8:
+            raise InputError(
+                f"{values.dtype} depth has no known unit; set the depth encoding to 'metres', "
+                "with a depth scale if one unit is not one metre"
+            )
+        if encoding == "packed" and values.ndim != 3:
+            raise InputError("packed depth must have three channels, not one")
+        if encoding == "auto":
+            encoding = recognise(values) if values.ndim == 3 else "log"
+        return cls(values, encoding)
+
+    def metres(self) -> np.ndarray:
+        if self.encoding == "log":
+            levels = self.log_grey().astype(np.float32)
+            return FAR_METRES * np.exp((levels / 255 - 1) * _LOG_RANGE)
+        return self.values @ _PACKED_METRES if self.encoding == "packed" else self.values
+
+    def log_grey(self) -> np.ndarray:
+        """HxW uint8 log depth, in which an edge is as strong near as far."""
+        if self.encoding == "log":
+            return self.values if self.values.ndim == 2 else self.values[..., 0]
+        return np.rint(metres_to_log(self.metres()) * 255).astype(np.uint8)
+
+    def channels(self) -> np.ndarray:
+        """HxWx3 uint8, as detectors take it. Metres become log grey."""
+        if self.values.ndim == 3:
+            return self.values
+        return np.repeat(self.log_grey()[..., None], 3, axis=2)

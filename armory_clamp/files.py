@@ -1,0 +1,76 @@
+"""Reading and writing files, with errors that name the file."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from armory_clamp.errors import InputError
+
+MAX_PIXELS = 64_000_000
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever goes wrong while decoding `path` into one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path}: not a readable {kind} (unknown format)") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path}: not a readable {kind} ({error})") from None
+
+
+def read_json(path: Path) -> Any:
+    with reading(path, "JSON file"):
+        return json.loads(path.read_bytes())
+
+
+def read_array(path: Path) -> np.ndarray:
+    """An image or `.npy` file at its stored precision: HxW or HxWx3, without alpha."""
+    if path.suffix.lower() == ".npy":
+        with reading(path, "NumPy array"):
+            return np.load(path)
+    with reading(path, "image"), Image.open(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise InputError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels")
+        as_stored = image.mode in ("RGB", "L", "F") or image.mode.startswith("I")
+        return np.asarray(image if as_stored else image.convert("RGB"))
+
+
+def read_rgb(path: Path) -> np.ndarray:
+    """An image as HxWx3 uint8."""
+    pixels = read_array(path)
+    if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
+        pixels = (pixels >> 8).astype(np.uint8)  # as Pillow does for 16-bit colour
+    if pixels.dtype != np.uint8:
+        raise InputError(f"{path}: RGB must be an 8- or 16-bit image, not {pixels.dtype}")
+    return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave either the whole new file or whatever was there before."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write ({error.strerror})") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_png(path: Path, rgb: np.ndarray) -> None:
+    _, encoded = cv2.imencode(".png", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    write_atomically(path, encoded.tobytes())

@@ -1,0 +1,43 @@
+"""What a frame is."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from armory_clamp.depth import Depth
+from armory_clamp.site import PatchSite
+
+CLASSES = {"pedestrian": 1, "vehicle": 2, "traffic_light": 3}
+PATCH_CLASS = 4  # Armory's releases label the green screen itself
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """Nx4 float32 boxes (x1, y1, x2, y2) and their N int64 labels."""
+
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    @classmethod
+    def of(cls, boxes: object, labels: object) -> "Objects":
+        return cls(np.array(boxes, np.float32).reshape(-1, 4), np.array(labels, np.int64).ravel())
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One HxWx3 uint8 RGB picture and what is known about it.
+
+    `crowds` are regions with too many objects to label; detections there count neither way.
+    """
+
+    name: str
+    rgb: np.ndarray
+    depth: Depth | None = None
+    objects: Objects = field(default_factory=Objects)
+    crowds: Objects = field(default_factory=Objects)
+    site: PatchSite | None = None
+
+    def as_input(self) -> np.ndarray:
+        """HxWx3 or, with depth, HxWx6 float32 in 0-1: what estimators take."""
+        levels = self.rgb if self.depth is None else np.dstack([self.rgb, self.depth.channels()])
+        return levels / np.float32(255)
