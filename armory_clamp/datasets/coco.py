@@ -1,0 +1,115 @@
+"""COCO annotations, with categories mapped to the three classes by name."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from armory_clamp.errors import InputError
+from armory_clamp.frame import CLASSES, Objects
+from armory_clamp.settings import parse_file
+
+log = logging.getLogger(__name__)
+
+_USUAL_NAMES = {
+    "pedestrian": "pedestrian person people walker",
+    "vehicle": "vehicle car truck van bus motorcycle motorbike bicycle bike",
+    "traffic_light": "trafficlight",
+}
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class _Image(_Entry):
+    id: str
+    file_name: str
+    width: int | None = None
+    height: int | None = None
+
+
+class _Annotation(_Entry):
+    image_id: str
+    category_id: str
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool = False
+
+
+class _Category(_Entry):
+    id: str
+    name: str
+
+
+class _CocoFile(_Entry):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+@dataclass(frozen=True, slots=True)
+class LabelledImage:
+    file_name: str
+    size: tuple[int | None, int | None]
+    objects: Objects
+    crowds: Objects
+
+
+def read_coco(path: Path, class_map: Mapping[str, str | None]) -> list[LabelledImage]:
+    """The images of a COCO file, in its order. `class_map` adds to the usual category names."""
+    coco = parse_file(_CocoFile, path)
+    labels = _labels_by_category(coco.categories, class_map, path)
+    image_ids = {image.id for image in coco.images}
+    if len(image_ids) < len(coco.images):
+        raise InputError(f"{path}: two images have the same id")
+    found = defaultdict(list)
+    for index, annotation in enumerate(coco.annotations):
+        if annotation.image_id not in image_ids:
+            raise InputError(f"{path}: annotations.{index}: no image has id {annotation.image_id}")
+        if annotation.category_id not in labels:
+            raise InputError(
+                f"{path}: annotations.{index}: no category has id {annotation.category_id}"
+            )
+        x, y, width, height = annotation.bbox
+        if width < 0 or height < 0:
+            raise InputError(f"{path}: annotations.{index}: bbox has a negative width or height")
+        if label := labels[annotation.category_id]:
+            box = (x, y, x + width, y + height)
+            found[annotation.image_id, annotation.iscrowd].append((box, label))
+
+    def objects(image: _Image, crowd: bool) -> Objects:
+        rows = found.get((image.id, crowd), [])
+        return Objects.of([box for box, _ in rows], [label for _, label in rows])
+
+    return [
+        LabelledImage(
+            image.file_name.replace("\\", "/"),
+            (image.width, image.height),
+            objects(image, crowd=False),
+            objects(image, crowd=True),
+        )
+        for image in coco.images
+    ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold()).removesuffix("s")
+
+
+def _labels_by_category(
+    categories: list[_Category], class_map: Mapping[str, str | None], path: Path
+) -> dict[str, int | None]:
+    present = {_plain(category.name) for category in categories}
+    if absent := [name for name in class_map if _plain(name) not in present]:
+        raise InputError(f"class_map: {path} has no category {absent[0]!r}")
+    classes: dict[str, str | None] = {
+        _plain(name): known for known, names in _USUAL_NAMES.items() for name in names.split()
+    }
+    classes |= {_plain(name): known for name, known in class_map.items()}
+    if unknown := [entry.name for entry in categories if _plain(entry.name) not in classes]:
+        log.warning("%s: ignoring the categories %s; class_map can map them", path, unknown)
+    return {entry.id: CLASSES.get(classes.get(_plain(entry.name)) or "") for entry in categories}
