@@ -1,0 +1,169 @@
+"""The `armory-clamp` command. Commands import what they need, so that `--help` is instant."""
+
+import logging
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from armory_clamp.errors import InputError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from armory_clamp.datasets import FrameFolder
+
+app = typer.Typer(
+    help="Defend object detectors against adversarial patches, and test whether it holds.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+class DepthEncoding(StrEnum):
+    auto = "auto"
+    log = "log"
+    packed = "packed"
+    metres = "metres"
+
+
+class Preset(StrEnum):
+    paper = "paper"
+
+
+_DATA = "A COCO folder, a folder with rgb/ and perhaps depth/, a folder of images, or one image."
+EncodingOption = Annotated[DepthEncoding, typer.Option(help="How the depth files are encoded.")]
+ScaleOption = Annotated[float, typer.Option(help="Metres per unit, for the encoding 'metres'.")]
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def demo(context: typer.Context) -> None:
+    """Attack and defend synthetic street scenes. Other options go to `armory run`."""
+    config = Path(__file__).with_name("configs") / "demo.json"
+    os.execv(sys.executable, [sys.executable, "-m", "armory", "run", str(config), *context.args])
+
+
+@app.command()
+def calibrate(
+    data: Annotated[list[Path], typer.Argument(help=_DATA)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
+    preset: Annotated[Preset, typer.Option(help="The constraints to fit.")] = Preset.paper,
+) -> None:
+    """Fit a profile to clean frames."""
+    from armory_clamp.constraints.calibration import PRESETS, calibrate
+    from armory_clamp.constraints.profile import refuse_to_replace_other_file
+
+    refuse_to_replace_other_file(output)
+    folders = [_folder(path) for path in data]
+    with _progress() as progress:
+        task = progress.add_task("Fitting", total=sum(map(len, folders)))
+        profile = calibrate(folders, PRESETS[preset], on_frame=lambda: progress.advance(task))
+    profile.save(output)
+    typer.echo(f"{output}: {profile.summary()}")
+
+
+@app.command()
+def apply(
+    data: Annotated[Path, typer.Argument(help=_DATA)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
+    profile: Annotated[Path, typer.Option(help="A profile from `calibrate`.")],
+    masks: Annotated[
+        bool, typer.Option("--masks", help="Also draw each constraint's mask, in OUTPUT/masks/.")
+    ] = False,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
+) -> None:
+    """Write a defended copy of every frame, as OUTPUT/<name>.png."""
+    from armory_clamp.constraints.profile import Profile
+    from armory_clamp.export import write_defended
+
+    constraints = Profile.load(profile).constraints
+    folder = _folder(data, depth_encoding, depth_scale)
+    with _progress() as progress:
+        shares = write_defended(folder, constraints, output, masks=masks)
+        changed = sum(progress.track(shares, len(folder), description="Defending")) / len(folder)
+    typer.echo(f"{output}: {len(folder)} frames, {changed:.3%} of pixels changed")
+
+
+@app.command()
+def train(
+    data: Annotated[list[Path], typer.Argument(help="COCO folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The weights file to write.")],
+    steps: Annotated[int, typer.Option(min=1, help="Batches of about six crops.")] = 3200,
+    share: Annotated[
+        list[float] | None,
+        typer.Option(
+            min=0, help="Each folder's share of the real crops, in order. Default: equal."
+        ),
+    ] = None,
+    synthetic: Annotated[float, typer.Option(min=0, max=1, help="Share of synthetic crops.")] = 0.1,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
+) -> None:
+    """Train the compact detector from ImageNet weights."""
+    from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
+
+    folders = [_folder(path, depth_encoding, depth_scale) for path in data]
+    for folder in folders:
+        folder.require_labels()
+    shares = share or [1.0] * len(folders)
+    if len(shares) != len(folders) or not sum(shares) > 0:
+        raise InputError(f"--share: give one for each of the {len(folders)} folders, not all zero")
+    if output.suffix != ".safetensors" or output.is_dir():
+        raise InputError(f"{output}: the output must be a .safetensors file")
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    from armory_clamp.models import training
+    from armory_clamp.models.weights import save_weights
+
+    streets = SyntheticStreets(StreetSettings(size=200, seed=seed), "train")
+    with _progress() as progress:
+        task = progress.add_task("Training", total=steps)
+        model = training.train(
+            [*folders, streets],
+            [*(part / sum(shares) * (1 - synthetic) for part in shares), synthetic],
+            resnet18=training.imagenet_weights(),
+            steps=steps,
+            seed=seed,
+            on_step=lambda loss: progress.update(task, advance=1, description=f"Loss {loss:.2f}"),
+        )
+    save_weights(model, output, {"steps": str(steps), "seed": str(seed)})
+    typer.echo(f"{output}: trained for {steps} steps")
+
+
+def _folder(path: Path, encoding: str = "auto", scale: float = 1.0) -> "FrameFolder":
+    from armory_clamp.datasets import FolderSettings, FrameFolder
+    from armory_clamp.settings import parse
+
+    settings = {"depth_encoding": str(encoding), "depth_scale": scale}
+    return FrameFolder(path, parse(FolderSettings, settings, "options"))
+
+
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s")
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except ImportError as error:
+        if "libGL" not in str(error):
+            raise
+        # Armory's tidecv installs the desktop build of OpenCV over the headless one.
+        sys.exit(
+            "error: OpenCV needs libGL. Run: pip install --force-reinstall --no-deps "
+            "opencv-python-headless"
+        )

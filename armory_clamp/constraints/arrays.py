@@ -1,0 +1,104 @@
+"""Running constraints on batches as estimators hold them: NxHxWxC, C of 3 or 6, in 0-1."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numba import njit
+
+from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.pipeline import Replacement, clamp_in_place
+from armory_clamp.depth import ChannelEncoding, Depth
+from armory_clamp.errors import InputError
+from armory_clamp.threads import ordered_map
+
+
+def clamp_batch(
+    constraints: Sequence[Constraint], x: np.ndarray, depth_encoding: ChannelEncoding = "auto"
+) -> tuple[np.ndarray, list[list[Replacement]]]:
+    """A defended copy of `x`, and what was replaced in each frame.
+
+    Constraints judge values rounded to 8 bits, but what they do not flag is copied as it came.
+    """
+    check_layout(x)
+    defended = np.empty(x.shape, x.dtype)
+
+    def clamp(index: int) -> list[Replacement]:
+        frame, out = np.ascontiguousarray(x[index]), defended[index]
+        rgb, depth = split_levels(frame, out, f"x[{index}]")
+        replacements = clamp_in_place(
+            constraints, rgb, None if depth is None else Depth.of(depth, depth_encoding)
+        )
+        for replacement in replacements:
+            levels = _levels_as(x.dtype)
+            _scatter(out.reshape(-1, x.shape[3]), replacement.pixels, replacement.after, levels)
+        return replacements
+
+    return defended, list(ordered_map(clamp, range(len(x))))
+
+
+def check_layout(x: np.ndarray) -> None:
+    if x.ndim != 4 or x.shape[3] not in (3, 6) or 0 in x.shape[1:]:
+        raise InputError(f"x: expected a batch of frames with 3 or 6 channels, not shape {x.shape}")
+    if x.dtype not in (np.float32, np.float64, np.uint8):
+        raise InputError(f"x: expected float32 or float64 in 0-1, or uint8, not {x.dtype}")
+
+
+def split_levels(
+    frame: np.ndarray, copy: np.ndarray, name: str
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The 8-bit RGB and depth of a contiguous frame, which the same pass writes to `copy`."""
+    height, width, channels = frame.shape
+    levels = np.empty((channels // 3, height, width, 3), np.uint8)
+    scale = np.float32(1 if frame.dtype == np.uint8 else 255)
+    rows = (array.reshape(height, -1) for array in (frame, copy))
+    if not _quantise(*rows, scale, levels.reshape(len(levels), height, -1)):
+        _explain_range(frame, name)
+    return levels[0], levels[1] if channels == 6 else None
+
+
+def _explain_range(frame: np.ndarray, name: str) -> None:
+    if np.isnan(frame[..., :3]).any():
+        raise InputError(f"{name}: RGB holds NaN")
+    # NaN in depth is a hole, and no fault.
+    for part, values in (("RGB", frame[..., :3]), ("depth", np.nan_to_num(frame[..., 3:]))):
+        low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
+        if low < -0.5 / 255 or high >= 255.5 / 255:
+            raise InputError(f"{name}: {part} must lie in 0-1, but spans {low:g} to {high:g}")
+
+
+def _levels_as(dtype: np.dtype) -> np.ndarray:
+    levels = np.arange(256, dtype=dtype)
+    return levels if dtype == np.uint8 else levels / dtype.type(255)
+
+
+@njit(cache=True, nogil=True)
+def _quantise(rows: np.ndarray, copy: np.ndarray, scale: np.float32, levels: np.ndarray) -> bool:
+    """Returns whether every value was in range."""
+    length = rows.shape[1]
+    mixed = np.empty(length, np.uint8)
+    faults = np.int32(0)
+    for y in range(rows.shape[0]):
+        row, kept = rows[y], copy[y]
+        for i in range(length):
+            kept[i] = row[i]
+            level = np.float32(row[i]) * scale + np.float32(0.5)
+            in_range = (level >= np.float32(0)) & (level < np.float32(256))
+            faults = np.int32(faults | np.int32(not in_range))
+            mixed[i] = np.int32(level if in_range else np.float32(0))
+        rgb, depth = levels[0, y], levels[-1, y]
+        if len(levels) == 1:
+            for i in range(length):
+                rgb[i] = mixed[i]
+            continue
+        for x in range(length // 6):
+            for channel in range(3):
+                rgb[3 * x + channel] = mixed[6 * x + channel]
+                depth[3 * x + channel] = mixed[6 * x + 3 + channel]
+    return faults == 0
+
+
+@njit(cache=True, nogil=True)
+def _scatter(out: np.ndarray, pixels: np.ndarray, colours: np.ndarray, levels: np.ndarray) -> None:
+    for i in range(len(pixels)):
+        for channel in range(3):
+            out[pixels[i], channel] = levels[colours[i, channel]]

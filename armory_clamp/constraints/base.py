@@ -1,0 +1,20 @@
+"""What every constraint provides."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from armory_clamp.depth import Depth
+from armory_clamp.settings import Settings
+
+
+class Constraint(Settings, ABC):
+    kind: str
+
+    @abstractmethod
+    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
+        """HxW bool: the pixels of a contiguous HxWx3 uint8 picture that are out of distribution."""
+
+    def replace(self, colours: np.ndarray) -> np.ndarray:
+        """What the Nx3 uint8 colours of flagged pixels become."""
+        return np.zeros_like(colours)

@@ -1,0 +1,75 @@
+"""Profiles: constraints in order, with what was fitted, stored as versioned JSON."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from armory_clamp.constraints import AnyConstraint, ColorAnomaly
+from armory_clamp.errors import InputError
+from armory_clamp.files import read_json, write_atomically
+from armory_clamp.settings import Settings, parse
+
+FORMAT = "armory-clamp profile"
+VERSION = 1
+
+Constraints = tuple[Annotated[AnyConstraint, Field(discriminator="kind")], ...]
+
+
+class FittedOn(Settings):
+    name: str
+    frames: PositiveInt
+    sha256: str
+
+
+class Profile(Settings):
+    format: Literal["armory-clamp profile"] = "armory-clamp profile"
+    version: Literal[1] = 1
+    fitted_on: tuple[FittedOn, ...] = ()
+    constraints: Constraints = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _is_fitted(self) -> Self:
+        if any(isinstance(c, ColorAnomaly) and c.palette is None for c in self.constraints):
+            raise ValueError("the colour constraint has no palette; give `profile` or `fit_on`")
+        return self
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        path = Path(path).expanduser()
+        stored = read_json(path)
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise InputError(f"{path}: not a profile; `armory-clamp calibrate` writes one")
+        if stored.get("version") != VERSION:
+            raise InputError(
+                f"{path}: profile version {stored.get('version')}, but this release reads {VERSION}"
+            )
+        return parse(cls, stored, path)
+
+    def save(self, path: str | Path) -> None:
+        # Lists of numbers go on one line, or the palette would bury the settings.
+        text = re.sub(
+            r"\[\n[\d\s.,]+\]",
+            lambda numbers: "".join(numbers[0].split()),
+            self.model_dump_json(indent=2),
+        )
+        write_atomically(Path(path), f"{text}\n".encode())
+
+    def summary(self) -> str:
+        parts = [
+            f"{c.kind} ({c.valid.sum():,} of {c.bins**3:,} bins valid)"
+            if isinstance(c, ColorAnomaly)
+            else c.kind
+            for c in self.constraints
+        ]
+        return f"{', '.join(parts)}; fitted on {sum(s.frames for s in self.fitted_on):,} frames"
+
+
+def refuse_to_replace_other_file(path: Path) -> None:
+    """A slip such as `-o annotations.json` must not cost the user a file."""
+    if path.exists():
+        try:
+            Profile.load(path)
+        except InputError:
+            raise InputError(f"{path}: exists and is not a profile; choose another name") from None

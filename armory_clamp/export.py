@@ -1,0 +1,55 @@
+"""Writing defended frames, and the paper's Fig. 1 for each."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from armory_clamp.constraints import Constraint
+from armory_clamp.constraints.pipeline import Replacement, changed_pixels, clamp_in_place
+from armory_clamp.datasets import FrameFolder
+from armory_clamp.errors import InputError
+from armory_clamp.files import write_png
+from armory_clamp.threads import ordered_map
+
+
+def write_defended(
+    folder: FrameFolder, constraints: Sequence[Constraint], output: Path, *, masks: bool = False
+) -> Iterator[float]:
+    """Write `output/<name>.png` for every frame, yielding the share of its pixels changed."""
+    _refuse_to_write_among_inputs(folder, output, masks)
+
+    def write(index: int) -> float:
+        frame = folder[index]
+        defended = frame.rgb.copy()
+        replacements = clamp_in_place(constraints, defended, frame.depth)
+        write_png(output / f"{frame.name}.png", defended)
+        if masks:
+            write_png(output / "masks" / f"{frame.name}.png", mask_panels(frame.rgb, replacements))
+        return len(changed_pixels(replacements)) / (defended.size / 3)
+
+    return ordered_map(write, range(len(folder)))
+
+
+def mask_panels(rgb: np.ndarray, replacements: Sequence[Replacement]) -> np.ndarray:
+    """Side by side: the picture, then in white what each constraint flagged in its turn."""
+    panels = [rgb]
+    for replacement in replacements:
+        panel = np.zeros_like(rgb)
+        panel.reshape(-1, 3)[replacement.pixels] = 255
+        panel[:, :1] = 128
+        cv2.putText(panel, replacement.kind, (8, 22), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (255, 170, 0))
+        panels.append(panel)
+    return np.hstack(panels)
+
+
+def _refuse_to_write_among_inputs(folder: FrameFolder, output: Path, masks: bool) -> None:
+    names = folder.names()
+    pictures = [f"masks/{name}" for name in names] if masks else []
+    if clashes := set(names) & set(pictures):
+        raise InputError(f"{folder.path}: frame {min(clashes)!r} clashes with a mask picture")
+    targets = {parent.resolve() for parent in {(output / name).parent for name in names + pictures}}
+    for file in folder.files():
+        if targets & {file.parent.resolve(), file.resolve().parent}:
+            raise InputError(f"{output}: would write beside or over the input {file}")
