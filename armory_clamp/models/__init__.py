@@ -1,0 +1,1 @@
+"""Detectors as ART estimators, and cheap gradients through them."""

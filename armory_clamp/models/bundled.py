@@ -1,0 +1,32 @@
+"""The compact detector as an ART estimator."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from art.estimators.object_detection import PyTorchFasterRCNN
+
+from armory_clamp.models.compact import compact_faster_rcnn
+from armory_clamp.models.weights import BUNDLED, load_weights
+from armory_clamp.settings import Settings, parse
+
+Loss = Literal["loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"]
+
+
+class _DetectorSettings(Settings):
+    streams: Literal["rgb", "rgb+depth"] = "rgb"
+    attack_losses: tuple[Loss, ...] | None = None
+    device_type: Literal["cpu", "gpu"] = "gpu"
+
+
+def bundled_detector(weights: str | Path | None = None, **settings: Any) -> PyTorchFasterRCNN:
+    """Takes NxHxWx3 or NxHxWx6 frames in 0-1, and finds pedestrians, vehicles and lights.
+
+    weights: a file from `armory-clamp train`, in place of the bundled one.
+    streams: "rgb" (the default) ignores depth; "rgb+depth" uses it.
+    attack_losses, device_type: as for ART's `PyTorchFasterRCNN`.
+    """
+    chosen = parse(_DetectorSettings, settings, "detector")
+    model = compact_faster_rcnn(use_depth=chosen.streams == "rgb+depth")
+    load_weights(model, Path(weights or BUNDLED))
+    wrapper = chosen.model_dump(exclude={"streams"}, exclude_none=True)
+    return PyTorchFasterRCNN(model, clip_values=(0.0, 1.0), channels_first=False, **wrapper)
