@@ -102,6 +102,8 @@ def train(
         ),
     ] = None,
     synthetic: Annotated[float, typer.Option(min=0, max=1, help="Share of synthetic crops.")] = 0.1,
+    start: Annotated[Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")] = None,
+    learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 1e-3,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     depth_encoding: EncodingOption = DepthEncoding.auto,
     depth_scale: ScaleOption = 1.0,
@@ -128,8 +130,9 @@ def train(
         model = training.train(
             [*folders, streets],
             [*(part / sum(shares) * (1 - synthetic) for part in shares), synthetic],
-            resnet18=training.imagenet_weights(),
             steps=steps,
+            learning_rate=learning_rate,
+            start=start,
             seed=seed,
             on_step=lambda loss: progress.update(task, advance=1, description=f"Loss {loss:.2f}"),
         )

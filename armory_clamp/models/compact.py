@@ -110,6 +110,7 @@ def compact_faster_rcnn(use_depth: bool, **head_settings: Any) -> FasterRCNN:
         "rpn_post_nms_top_n_train": 300,
         "rpn_post_nms_top_n_test": 300,
         "rpn_fg_iou_thresh": 0.5,  # few anchors reach 0.7 on a light that is 4 px wide
+        "box_nms_thresh": 0.4,  # at 0.5, two boxes on one small light both survive
         "box_batch_size_per_image": 256,
     }
     sizes = ((8, 16), (28, 48), (80, 128), (200, 320))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from armory_clamp.datasets import FrameFolder, SyntheticStreets
 from armory_clamp.frame import Frame
 from armory_clamp.models.compact import compact_faster_rcnn
 from armory_clamp.models.crops import random_crop
+from armory_clamp.models.weights import load_weights
 
 IMAGENET_WEIGHTS = "timm/resnet18.a1_in1k"
 _FROZEN = ("conv1", "bn1", "layer1")
@@ -31,12 +33,13 @@ def train(
     sources: Sequence[Source],
     shares: Sequence[float],
     *,
-    resnet18: dict[str, Tensor],
     steps: int,
+    learning_rate: float = 1e-3,
+    start: Path | None = None,
     seed: int = 0,
     on_step: Callable[[float], None] = lambda loss: None,
 ) -> nn.Module:
-    """Train on crops drawn from `sources` in proportion to `shares`."""
+    """Train on crops of `sources` in proportion to `shares`, from ImageNet or `start`."""
     torch.manual_seed(seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = compact_faster_rcnn(
@@ -48,13 +51,17 @@ def train(
         box_positive_fraction=0.35,
     )
     rgb = model.backbone.rgb
-    rgb.load_state_dict({name: resnet18[name] for name in rgb.state_dict()})
+    if start:
+        load_weights(model, start)
+    else:
+        resnet18 = imagenet_weights()
+        rgb.load_state_dict({name: resnet18[name] for name in rgb.state_dict()})
     model.to(device, memory_format=torch.channels_last).train()
     for name in _FROZEN:
         rgb[name].eval().requires_grad_(False)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(trained, lr=1e-3, weight_decay=0.05, fused=True)
+    optimiser = torch.optim.AdamW(trained, lr=learning_rate, weight_decay=0.05, fused=True)
     warm_up = max(1, steps // 25)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / warm_up, (1 + np.cos(np.pi * step / steps)) / 2)
