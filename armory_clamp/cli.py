@@ -102,7 +102,9 @@ def train(
         ),
     ] = None,
     synthetic: Annotated[float, typer.Option(min=0, max=1, help="Share of synthetic crops.")] = 0.1,
-    start: Annotated[Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")] = None,
+    start: Annotated[
+        Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")
+    ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 1e-3,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     depth_encoding: EncodingOption = DepthEncoding.auto,

@@ -1,13 +1,18 @@
 """Threads for work that releases the GIL: image codecs, Numba kernels and torch."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_WORKER = "armory-clamp"
+_BAND_PIXELS = 100_000  # for less, waking a thread costs more than it saves
 
 
 def cores() -> int:
@@ -22,7 +27,7 @@ def ordered_map(
     if workers <= 1:
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers, _WORKER) as pool:
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(pool.submit(work, item))
@@ -30,3 +35,27 @@ def ordered_map(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def in_bands(
+    work: Callable[[slice], Result], shape: tuple[int, ...], overlap: int = 0
+) -> list[Result]:
+    """Share the rows of one picture among the cores, unless whole pictures already are.
+
+    Each band reaches `overlap` rows into the next, for windows that straddle them.
+    """
+    height, width = shape
+    busy = threading.current_thread().name.startswith(_WORKER)
+    count = 1 if busy else max(1, min(cores(), height, height * width // _BAND_PIXELS))
+    first, *others = (
+        slice(height * band // count, height * (band + 1) // count + overlap)
+        for band in range(count)
+    )
+    pending = [_band_pool(os.getpid()).submit(work, band) for band in others]
+    return [work(first), *(future.result() for future in pending)]
+
+
+@cache
+def _band_pool(process: int) -> ThreadPoolExecutor:
+    """One per process, since a forked child inherits the pool but not its threads."""
+    return ThreadPoolExecutor(cores(), _WORKER)

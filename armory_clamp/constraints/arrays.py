@@ -9,7 +9,12 @@ from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.pipeline import Replacement, clamp_in_place
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.errors import InputError
-from armory_clamp.threads import ordered_map
+from armory_clamp.threads import in_bands, ordered_map
+
+# Adding this rounds a float32 to a whole number and leaves that in its lowest bits. Any other bit
+# that moves shows a value out of range, or NaN.
+_SHIFT = np.float32(1.5 * 2**23)
+_SHIFT_BITS = _SHIFT.view(np.uint32)
 
 
 def clamp_batch(
@@ -47,13 +52,20 @@ def split_levels(
     frame: np.ndarray, copy: np.ndarray, name: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The 8-bit RGB and depth of a contiguous frame, which the same pass writes to `copy`."""
-    height, width, channels = frame.shape
-    levels = np.empty((channels // 3, height, width, 3), np.uint8)
+    levels = np.empty(frame.shape, np.uint8)
+    rgb = levels if frame.shape[2] == 3 else np.empty((*frame.shape[:2], 3), np.uint8)
     scale = np.float32(1 if frame.dtype == np.uint8 else 255)
-    rows = (array.reshape(height, -1) for array in (frame, copy))
-    if not _quantise(*rows, scale, levels.reshape(len(levels), height, -1)):
+
+    def split(band: slice) -> bool:
+        rows = (array[band].reshape(-1, array[0].size) for array in (frame, copy, levels))
+        in_range = _quantise(*rows, scale)
+        if rgb is not levels:
+            _first_three(levels[band].ravel(), rgb[band].ravel())
+        return in_range
+
+    if not all(in_bands(split, frame.shape[:2])):
         _explain_range(frame, name)
-    return levels[0], levels[1] if channels == 6 else None
+    return rgb, None if rgb is levels else levels[..., 3:]
 
 
 def _explain_range(frame: np.ndarray, name: str) -> None:
@@ -72,29 +84,26 @@ def _levels_as(dtype: np.dtype) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _quantise(rows: np.ndarray, copy: np.ndarray, scale: np.float32, levels: np.ndarray) -> bool:
+def _quantise(rows: np.ndarray, copy: np.ndarray, levels: np.ndarray, scale: np.float32) -> bool:
     """Returns whether every value was in range."""
-    length = rows.shape[1]
-    mixed = np.empty(length, np.uint8)
-    faults = np.int32(0)
+    shifted = np.empty(rows.shape[1], np.float32)
+    bits, faults = shifted.view(np.uint32), np.uint32(0)
     for y in range(rows.shape[0]):
-        row, kept = rows[y], copy[y]
-        for i in range(length):
+        row, kept, rounded = rows[y], copy[y], levels[y]
+        for i in range(len(row)):
             kept[i] = row[i]
-            level = np.float32(row[i]) * scale + np.float32(0.5)
-            in_range = (level >= np.float32(0)) & (level < np.float32(256))
-            faults = np.int32(faults | np.int32(not in_range))
-            mixed[i] = np.int32(level if in_range else np.float32(0))
-        rgb, depth = levels[0, y], levels[-1, y]
-        if len(levels) == 1:
-            for i in range(length):
-                rgb[i] = mixed[i]
-            continue
-        for x in range(length // 6):
-            for channel in range(3):
-                rgb[3 * x + channel] = mixed[6 * x + channel]
-                depth[3 * x + channel] = mixed[6 * x + 3 + channel]
-    return faults == 0
+            shifted[i] = np.float32(row[i]) * scale + _SHIFT
+        for i in range(len(row)):
+            faults = np.uint32(faults | (bits[i] ^ _SHIFT_BITS))
+            rounded[i] = bits[i]
+    return bool(faults < 256)
+
+
+@njit(cache=True, nogil=True)
+def _first_three(six: np.ndarray, three: np.ndarray) -> None:
+    for pixel in range(len(three) // 3):
+        for channel in range(3):
+            three[3 * pixel + channel] = six[6 * pixel + channel]
 
 
 @njit(cache=True, nogil=True)

@@ -52,8 +52,8 @@ def calibrate(
     fitted = [constraint.model_dump() for constraint in constraints]
     for settings in fitted:
         if "palette" in settings:
-            pixels = totals[settings["bins"]].tolist()
-            settings["palette"] = {"frames": sum(map(len, sources)), "pixels": pixels}
+            total = totals[settings["bins"]].tolist()
+            settings["palette"] = {"frames": sum(map(len, sources)), "pixels": total}
     fitted_on = [FittedOn(name=s.name, frames=len(s), sha256=s.rgb_digest()) for s in sources]
     return parse(Profile, {"constraints": fitted, "fitted_on": fitted_on}, "calibration")
 

@@ -11,6 +11,7 @@ from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
 from armory_clamp.settings import Settings
+from armory_clamp.threads import in_bands
 
 
 class Palette(Settings):
@@ -22,7 +23,7 @@ class Palette(Settings):
 
 class ColorAnomaly(Constraint):
     kind: Literal["color"] = "color"
-    bins: int = Field(16, ge=2, le=32)
+    bins: int = Field(default=16, ge=2, le=32)
     rare_pixels: NonNegativeFloat = 1
     palette: Palette | None = None
 
@@ -46,7 +47,11 @@ class ColorAnomaly(Constraint):
         return _count(rgb.ravel(), self.bins)
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
-        return _flag(rgb.ravel(), self.bins, self.valid).reshape(rgb.shape[:2])
+        mask, rare = np.empty(rgb.shape[:2], bool), ~self.valid
+        in_bands(
+            lambda band: _flag(rgb[band].ravel(), self.bins, rare, mask[band].ravel()), mask.shape
+        )
+        return mask
 
     def replace(self, colours: np.ndarray) -> np.ndarray:
         return _nearest(colours, self.bins, *self._tables.search)
@@ -69,12 +74,16 @@ class _Tables:
         edges = -(-256 * np.arange(self.bins + 1) // self.bins)
         cells = np.indices((self.bins,) * 3).reshape(3, -1).T
         ranges = np.hstack([edges[cells], edges[cells + 1] - 1]).astype(np.int32)
-        return ranges, *_candidates(ranges, np.flatnonzero(self.valid))
+        starts, candidates = _candidates(ranges, np.flatnonzero(self.valid))
+        return ranges, starts, candidates
 
 
 @njit(cache=True, nogil=True, inline="always")
 def _bin(red: int, green: int, blue: int, bins: int) -> np.uint16:
-    return np.uint16(((red * bins >> 8) * bins + (green * bins >> 8)) * bins + (blue * bins >> 8))
+    narrow, byte = np.uint16, np.uint16(8)  # Numba would widen to 64 bits, a quarter of the speed
+    cell = narrow(narrow(red * bins) >> byte)
+    cell = narrow(narrow(cell * bins) + narrow(narrow(green * bins) >> byte))
+    return narrow(narrow(cell * bins) + narrow(narrow(blue * bins) >> byte))
 
 
 @njit(cache=True, nogil=True)
@@ -86,15 +95,13 @@ def _count(samples: np.ndarray, bins: int) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _flag(samples: np.ndarray, bins: int, valid: np.ndarray) -> np.ndarray:
+def _flag(samples: np.ndarray, bins: int, rare: np.ndarray, mask: np.ndarray) -> None:
     # Two passes, since the first can run as vector code and the look-up cannot.
-    cells = np.empty(len(samples) // 3, np.uint16)
-    for i in range(len(cells)):
+    cells = np.empty(len(mask), np.uint16)
+    for i in range(len(mask)):
         cells[i] = _bin(samples[3 * i], samples[3 * i + 1], samples[3 * i + 2], bins)
-    mask, rare = np.empty(len(cells), np.bool_), ~valid
-    for i in range(len(cells)):
+    for i in range(len(mask)):
         mask[i] = rare[cells[i]]
-    return mask
 
 
 @njit(cache=True, nogil=True)
@@ -134,7 +141,7 @@ def _nearest(
                 level = np.int64(colours[i, channel])
                 gap = max(0, ranges[other, channel] - level, level - ranges[other, channel + 3])
                 distance += gap * gap
-            best = min(best, distance << 16 | other)
+            best = min(best, distance << 16 | int(other))
         other = np.uint32(best & 0xFFFF)
         for channel in range(3):
             low, high = ranges[other, channel], ranges[other, channel + 3]

@@ -11,15 +11,16 @@ from pydantic import Field, NonNegativeFloat, model_validator
 
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
+from armory_clamp.threads import in_bands
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class DCT(Constraint):
     kind: Literal["dct"] = "dct"
-    window: int = Field(8, ge=2, le=32)
-    median: int = Field(17, ge=1, le=255)
-    thresholds: tuple[Share, ...] = Field((64 / 255, 32 / 255, 16 / 255), min_length=1)
+    window: int = Field(default=8, ge=2, le=32)
+    median: int = Field(default=17, ge=1, le=255)
+    thresholds: tuple[Share, ...] = Field(default=(64 / 255, 32 / 255, 16 / 255), min_length=1)
     search_area: NonNegativeFloat = 500
     min_fill: Share = 0.7
     min_energy: NonNegativeFloat = 300
@@ -41,16 +42,10 @@ class DCT(Constraint):
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
         mask = np.zeros(rgb.shape[:2], bool)
         energy = self.energy(rgb)
-        # A flagged rectangle holds at least this much energy above half of `min_energy`. Few
-        # clean frames do in all, and for the others the search below can be skipped.
-        half = self.min_energy / 2
-        if _excess(energy, np.float32(half)) < 0.99 * half * self.min_area:
-            return mask
-        if depth is not None:
+        if depth is not None and self._holds_enough(energy):
             edges = cv2.Canny(depth.log_grey(), self.canny_low, self.canny_high)
-            near_edges = cv2.dilate(edges, np.ones((self.window, self.window), np.uint8))
-            cv2.subtract(energy, energy, energy, near_edges)
-        if (contour := self._largest_contour(energy)) is not None:
+            _veto(energy, cv2.dilate(edges, np.ones((self.window, self.window), np.uint8)))
+        if self._holds_enough(energy) and (contour := self._largest_contour(energy)) is not None:
             left, top, width, height = cv2.boundingRect(contour)
             rectangle = np.s_[top : top + height, left : left + width]
             mask[rectangle] = (
@@ -63,8 +58,17 @@ class DCT(Constraint):
         """HxW float32: each window's energy at its centre, and 0 where no window fits."""
         energy = np.zeros(rgb.shape[:2], np.float32)
         if min(energy.shape) >= self.window:
-            _energy_kernel(self.window)(rgb.reshape(len(rgb), -1), energy)
+            kernel, rows = _energy_kernel(self.window), rgb.reshape(len(rgb), -1)
+            in_bands(lambda band: kernel(rows[band], energy[band]), energy.shape, self.window - 1)
         return energy
+
+    def _holds_enough(self, energy: np.ndarray) -> bool:
+        """A cheap, sure test that spares most clean frames the search.
+
+        A flagged rectangle exceeds half of `min_energy` by that half again, on average.
+        """
+        half = self.min_energy / 2
+        return _excess(energy, np.float32(half)) >= 0.99 * half * self.min_area
 
     def _largest_contour(self, energy: np.ndarray) -> np.ndarray | None:
         peak = float(energy.max())
@@ -87,6 +91,7 @@ class DCT(Constraint):
         return None
 
 
+_STRIP = 200  # windows per pass, so that the passes stay in the first-level cache
 _ROUNDING_NOISE = 0.01  # float32 gives flat colour an energy of up to this, not 0
 
 
@@ -97,8 +102,15 @@ def _excess(energy: np.ndarray, level: np.float32) -> float:
         in_row = np.float32(0)
         for x in range(energy.shape[1]):
             in_row += max(energy[y, x] - level, np.float32(0))
-        total += in_row
+        total += float(in_row)
     return total
+
+
+@njit(cache=True, nogil=True)
+def _veto(energy: np.ndarray, near_edge: np.ndarray) -> None:
+    for y in range(energy.shape[0]):
+        for x in range(energy.shape[1]):
+            energy[y, x] *= np.float32(near_edge[y, x] == 0)
 
 
 @cache
@@ -107,6 +119,8 @@ def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
     frequencies = np.arange(size // 2, size)
     angles = np.pi * np.outer(frequencies, np.arange(size) + 0.5) / size
     basis = (np.sqrt(2 / size) * np.cos(angles)).astype(np.float32)
+    # The last `size` rows lie in a ring; these are the cosines in its order, for each newest row.
+    rotated = np.stack([np.roll(basis, slot + 1, axis=1) for slot in range(size)])
     # Each cosine is even or odd about the window's middle, which halves the multiplications.
     mirror = np.where(frequencies % 2, -1, 1).astype(np.float32)
     pairs, count, centre = (size + 1) // 2, len(frequencies), size // 2
@@ -115,37 +129,36 @@ def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
 
     @njit(cache=True, nogil=True, fastmath=True)
     def kernel(rows: np.ndarray, energy: np.ndarray) -> None:
-        length = rows.shape[1]  # three samples per pixel
-        lanes = length - 3 * (size - 1)
-        vertical = np.empty(length, np.float32)
-        total = np.empty(lanes, np.float32)
-        recent = np.empty((2 * size, length), np.float32)
-        for y in range(rows.shape[0]):
-            # Stored twice, so that the last `size` rows always lie together.
-            slot = y % size
-            for x in range(length):
-                recent[slot, x] = recent[slot + size, x] = rows[y, x]
-            if y < size - 1:
-                continue
-            block = recent[slot + 1 : slot + 1 + size]
-            total[:] = 0
-            for v in range(count):
-                for x in range(length):
-                    sample = np.float32(0)
-                    for i in range(pairs):
-                        sample += basis[v, i] * (block[i, x] + mirror[v] * block[size - 1 - i, x])
-                    vertical[x] = sample
-                for x in range(lanes):
-                    magnitude = total[x]
-                    for u in range(count):
-                        coefficient = np.float32(0)
-                        for i in range(pairs):
-                            left, right = vertical[x + 3 * i], vertical[x + 3 * (size - 1 - i)]
-                            coefficient += basis[u, i] * (left + mirror[u] * right)
-                        magnitude += abs(coefficient)
-                    total[x] = magnitude
-            out = energy[y - size + 1 + centre, centre:]
-            for x in range(lanes // 3):
-                out[x] = total[3 * x] + total[3 * x + 1] + total[3 * x + 2]
+        recent = np.empty((size, 3 * (_STRIP + size)), np.float32)
+        line, total = np.empty(recent.shape[1], np.float32), np.empty(3 * _STRIP, np.float32)
+        for start in range(0, energy.shape[1] - size + 1, _STRIP):
+            windows = min(_STRIP, energy.shape[1] - size + 1 - start)
+            samples = 3 * (windows + size - 1)
+            for y in range(len(rows)):
+                row, slot = rows[y, 3 * start :], y % size
+                for x in range(samples):
+                    recent[slot, x] = row[x]
+                if y < size - 1:
+                    continue
+                total[:] = 0
+                for v in range(count):
+                    weights = rotated[slot, v]
+                    for x in range(samples):
+                        sample = np.float32(0)
+                        for i in range(size):
+                            sample += weights[i] * recent[i, x]
+                        line[x] = sample
+                    for x in range(3 * windows):
+                        magnitude = total[x]
+                        for u in range(count):
+                            coefficient = np.float32(0)
+                            for i in range(pairs):
+                                left, right = line[x + 3 * i], line[x + 3 * (size - 1 - i)]
+                                coefficient += basis[u, i] * (left + mirror[u] * right)
+                            magnitude += abs(coefficient)
+                        total[x] = magnitude
+                out = energy[y - size + 1 + centre, centre + start :]
+                for x in range(windows):
+                    out[x] = total[3 * x] + total[3 * x + 1] + total[3 * x + 2]
 
     return kernel

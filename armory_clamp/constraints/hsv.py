@@ -2,25 +2,27 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import cv2
 import numpy as np
 from numba import njit
+from numba.extending import intrinsic
 from pydantic import Field, model_validator
 
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
+from armory_clamp.threads import in_bands
 
 _HUES = 180  # OpenCV's 8-bit hue is 0-179
 
 
 class HSV(Constraint):
     kind: Literal["hsv"] = "hsv"
-    window: int = Field(9, ge=1, le=63)
-    hue_bins: int = Field(16, ge=1, le=64)
-    min_hues: int = Field(11, ge=1)
-    min_saturation: float = Field(64, ge=0, le=255)
+    window: int = Field(default=9, ge=1, le=63)
+    hue_bins: int = Field(default=16, ge=1, le=64)
+    min_hues: int = Field(default=11, ge=1)
+    min_saturation: float = Field(default=64, ge=0, le=255)
 
     @model_validator(mode="after")
     def _can_flag(self) -> Self:
@@ -33,21 +35,38 @@ class HSV(Constraint):
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
         mask = np.zeros(rgb.shape[:2], bool)
         if min(mask.shape) >= self.window:
-            hsv = cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV)
+            rows = cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV).reshape(len(rgb), -1)
             bins = (np.arange(_HUES) * self.hue_bins // _HUES).astype(np.uint64)
-            # The narrowest integer that holds a bit per bin and a column's total saturation.
+            # The narrowest integer that holds a bit per bin.
             bits = (np.uint64(1) << bins).astype(np.uint16 if self.hue_bins <= 16 else np.uint64)
             least_total = int(np.ceil(self.min_saturation * self.window**2))
-            rows = hsv.reshape(len(hsv), -1)
-            _flag_kernel(self.window)(rows, bits, self.min_hues, least_total, mask)
+            kernel, limits = _flag_kernel(self.window), (self.min_hues, least_total)
+            in_bands(
+                lambda band: kernel(rows[band], bits, *limits, mask[band]),
+                mask.shape,
+                self.window - 1,
+            )
         return mask
 
     def desaturate(self, colours: np.ndarray) -> np.ndarray:
-        """Nx3 uint8 colours, at the same hue and value but just under `min_saturation`."""
-        value = colours.max(axis=1, keepdims=True).astype(np.int32)
-        chroma = value - colours.min(axis=1, keepdims=True)
-        allowed = np.minimum(chroma, value * max(int(np.ceil(self.min_saturation)) - 1, 0) // 255)
-        return (value - (value - colours) * allowed // np.maximum(chroma, 1)).astype(np.uint8)
+        """Nx3 uint8 colours, just under `min_saturation` with their hue and mean level kept.
+
+        Keeping HSV's value instead would brighten a colour each time, and bleach an attack's patch.
+        """
+        limit = max(np.ceil(self.min_saturation) - 1, 0) / 255
+        mean, high = colours.mean(axis=1, keepdims=True), colours.max(axis=1, keepdims=True)
+        chroma = high - colours.min(axis=1, keepdims=True)
+        over = chroma > limit * high
+        share = np.ones_like(mean)
+        np.divide(limit * mean, chroma - limit * (high - mean), out=share, where=over)
+        pale = np.rint(mean + (colours - mean) * share)
+        lowest = np.ceil(pale.max(axis=1, keepdims=True) * (1 - limit))  # rounding may overshoot
+        return np.where(over, np.maximum(pale, lowest), colours).astype(np.uint8)
+
+
+@intrinsic
+def _count_bits(typing_context: Any, value: Any) -> tuple[Any, Callable[..., Any]]:
+    return value(value), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
 
 
 @cache
@@ -64,7 +83,6 @@ def _flag_kernel(size: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.nd
         saturations = np.zeros((size, width), np.uint16)
         column_hues = np.empty(width, bits.dtype)
         column_totals = np.empty(width, np.uint16)
-        window_hues = np.empty(lanes, bits.dtype)
         counts = np.empty(lanes, np.uint8)
         for y in range(height):
             row, slot = rows[y], y % size
@@ -83,14 +101,7 @@ def _flag_kernel(size: int) -> Callable[[np.ndarray, np.ndarray, int, int, np.nd
                 seen = column_hues[x]
                 for i in range(1, size):
                     seen |= column_hues[x + i]
-                window_hues[x] = seen
-            counts[:] = 0
-            for byte in range(bits.itemsize):
-                for x in range(lanes):
-                    n = np.uint8(window_hues[x] >> np.uint8(8 * byte))
-                    n = np.uint8((n & 0x55) + (n >> 1 & 0x55))
-                    n = np.uint8((n & 0x33) + (n >> 2 & 0x33))
-                    counts[x] += np.uint8((n & 0x0F) + (n >> 4))
+                counts[x] = _count_bits(bits.dtype.type(seen))
             out = mask[y - size // 2, size // 2 :]
             for x in range(lanes):
                 total = np.uint32(0)

@@ -24,7 +24,9 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
 class FolderSettings(Settings):
     depth_encoding: Literal["auto", "log", "packed", "metres"] = "auto"
     depth_scale: PositiveFloat = 1.0
-    class_map: dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None] = Field({})
+    class_map: dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None] = Field(
+        default={}
+    )
     placements: Path | None = None
 
     @model_validator(mode="after")

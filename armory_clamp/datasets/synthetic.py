@@ -25,8 +25,8 @@ _KERB = 6.5
 class StreetSettings(Settings):
     size: PositiveInt = 24
     seed: NonNegativeInt = 0
-    width: int = Field(800, ge=160, le=4096)
-    height: int = Field(600, ge=120, le=4096)
+    width: int = Field(default=800, ge=160, le=4096)
+    height: int = Field(default=600, ge=120, le=4096)
 
 
 class SyntheticStreets:
