@@ -60,7 +60,7 @@ class Backbone(nn.Module):
     def __init__(self, use_depth: bool) -> None:
         super().__init__()
         self.use_depth = use_depth
-        self.rgb = nn.ModuleDict(list(resnet18().named_children())[:7])
+        self.rgb = nn.ModuleDict(dict(list(resnet18().named_children())[:7]))
         self.depth = DepthStream()
         self.pyramid = FeaturePyramidNetwork(
             list(_STAGE_CHANNELS), _PYRAMID_CHANNELS, LastLevelMaxPool()
@@ -105,13 +105,13 @@ def _log_depth(image: Tensor) -> Tensor:
 def compact_faster_rcnn(use_depth: bool, **head_settings: Any) -> FasterRCNN:
     """An untrained detector. `head_settings` override torchvision's `FasterRCNN` arguments."""
     settings = {
-        "rpn_pre_nms_top_n_train": 300,
         "rpn_pre_nms_top_n_test": 300,
-        "rpn_post_nms_top_n_train": 300,
         "rpn_post_nms_top_n_test": 300,
         "rpn_fg_iou_thresh": 0.5,  # few anchors reach 0.7 on a light that is 4 px wide
         "box_nms_thresh": 0.4,  # at 0.5, two boxes on one small light both survive
-        "box_batch_size_per_image": 256,
+        # Attacks ascend the training loss. A small sample of many proposals lets new objects
+        # grow in a patch, where always taking the best few only feeds those already there.
+        "box_batch_size_per_image": 128,
     }
     sizes = ((8, 16), (28, 48), (80, 128), (200, 320))
     model = FasterRCNN(

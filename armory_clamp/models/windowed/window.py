@@ -1,0 +1,86 @@
+"""The rectangle of a feature map that may differ from the clean map."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+    @classmethod
+    def around(cls, mask: Tensor) -> "Box | None":
+        """The smallest box that holds every true pixel of an HxW mask."""
+        rows, columns = (mask.any(dim=dim).nonzero().ravel() for dim in (1, 0))
+        if not len(rows):
+            return None
+        return cls(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+
+    @classmethod
+    def whole(cls, maps: Tensor) -> "Box":
+        return cls(0, 0, maps.shape[-2], maps.shape[-1])
+
+    @property
+    def area(self) -> int:
+        return max(0, self.bottom - self.top) * max(0, self.right - self.left)
+
+    def grown(self, margin: int) -> "Box":
+        return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
+
+    def union(self, other: "Box | None") -> "Box":
+        if other is None:
+            return self
+        return Box(*map(min, self[:2], other[:2]), *map(max, self[2:], other[2:]))
+
+    def intersection(self, other: "Box") -> "Box":
+        return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+
+    def crop(self, maps: Tensor) -> Tensor:
+        return maps[..., self.top : self.bottom, self.left : self.right]
+
+    def within(self, outer: "Box") -> "Box":
+        """This box, counted from the top left of `outer`."""
+        top, left = outer.top, outer.left
+        return Box(self.top - top, self.left - left, self.bottom - top, self.right - left)
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A map's `values` (1xCxhxw) inside `box`. Outside it, the map is the clean one."""
+
+    values: Tensor
+    box: Box
+
+
+def read(clean: Tensor, window: Window | None, box: Box) -> Tensor:
+    """The map within `box`: the window where it lies, then `clean`, and zero beyond the edges."""
+    if window is None or not (shared := window.box.intersection(box)).area:
+        return _Paste.apply(None, clean, box, None)
+    values = (
+        window.values if shared == window.box else shared.within(window.box).crop(window.values)
+    )
+    return values if shared == box else _Paste.apply(values, clean, box, shared.within(box))
+
+
+class _Paste(torch.autograd.Function):
+    """Its gradient is a view, where assigning to a slice would copy it twice."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor | None, clean: Tensor, box: Box, at: Box) -> Tensor:
+        height, width = clean.shape[2:]
+        sides = -box.left, box.right - width, -box.top, box.bottom - height
+        canvas = functional.pad(clean, sides)  # negative padding crops; either way it copies
+        if values is not None:
+            context.at = at
+            at.crop(canvas).copy_(values)
+        return canvas
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        return context.at.crop(gradients[0]), None, None, None
