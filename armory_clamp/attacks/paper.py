@@ -1,0 +1,53 @@
+"""The paper's three attacks (§5.1.3), adapted to the estimator's constraints as in §5.2.3."""
+
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from armory_clamp.attacks.forms import Clamped, Form, WhiteCross, centre_cross
+from armory_clamp.attacks.loop import AttackSettings, PatchAttack
+from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint
+from armory_clamp.defenses import active_constraints
+
+
+class RobustDPatch(PatchAttack):
+    """An unrestricted patch."""
+
+
+class SegmentedSettings(AttackSettings):
+    cross_width: NonNegativeInt | None = None
+
+
+class _SegmentedPatch(PatchAttack):
+    """A patch cut in four by a plain cross, so that no part is large enough for `DCT`."""
+
+    settings_type = SegmentedSettings
+    settings: SegmentedSettings
+
+    def constraints(self) -> list[Constraint]:
+        """What to evade. On a model without our defenses, that is the paper's."""
+        return active_constraints(self.estimator) or [DCT(), HSV()]
+
+    def cross(self, renderer: Renderer) -> Tensor:
+        width = self.settings.cross_width
+        if width is None:
+            gaps = [c.splitting_gap for c in self.constraints() if isinstance(c, DCT)]
+            width = max(gaps, default=0)
+        return centre_cross(renderer, width)
+
+
+class GrayscaleSegmentedPatch(_SegmentedPatch):
+    """A white cross, and grey around it if a colour constraint is active."""
+
+    def form(self, renderer: Renderer) -> Form:
+        grey = any(isinstance(c, HSV | ColorAnomaly) for c in self.constraints())
+        return WhiteCross(self.cross(renderer), grey)
+
+
+class ClampingAdaptivePatch(_SegmentedPatch):
+    """A cross of any one colour, with saturation and rare colours clamped after each step."""
+
+    blends = False  # a mix of two valid colours is often not valid
+
+    def form(self, renderer: Renderer) -> Form:
+        return Clamped(self.cross(renderer), self.constraints())
