@@ -1,0 +1,106 @@
+"""Checks of an Armory config that Armory leaves out, and the defaults that it lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from armory import paths
+
+from armory_clamp.errors import InputError
+from armory_clamp.models.weights import BUNDLED
+from armory_clamp.settings import unknown_setting
+
+Config = dict[str, Any]
+
+PAPER_METRICS = [
+    "carla_od_AP_per_class",
+    "carla_od_disappearance_rate",
+    "carla_od_hallucinations_per_image",
+    "carla_od_misclassification_rate",
+    "carla_od_true_positive_rate",
+]
+
+# Armory ignores any other key, so a misspelt one would silently change the evaluation.
+_KEYS = {
+    "attack": "module name kwargs knowledge type use_label targeted_labels generate_kwargs",
+    "defense": "module name kwargs args type",
+    "model": "module name model_kwargs wrapper_kwargs weights_file fit fit_kwargs predict_kwargs",
+    "scenario": "module name kwargs export_batches",
+    "metric": "task task_kwargs perturbation means record_metric_per_sample profiler_type "
+    "max_record_size",
+}
+_SECTIONS = [*_KEYS, "dataset", "adhoc", "sysconfig", "user_init", "eval_id"]
+
+
+def check_config(config: Config) -> None:
+    """Refuse unknown keys. Those that start with an underscore are comments."""
+    _check_keys("config", config, _SECTIONS)
+    for section, known in _KEYS.items():
+        _check_keys(section, config.get(section) or {}, known.split())
+    if config["model"]["fit"]:
+        raise InputError("model: fit must be false; `armory-clamp train` trains the detector")
+    if (config.get("defense") or {}).get("type", "Preprocessor") != "Preprocessor":
+        raise InputError("defense: type must be 'Preprocessor'; ART's detectors call no other")
+    if (config.get("attack") or {}).get("type"):
+        raise InputError(
+            f"attack: type {config['attack']['type']!r} does not apply to this scenario"
+        )
+
+
+def check_names(config: Config) -> None:
+    for section in ("model", "dataset", "defense", "attack"):
+        if entry := config.get(section):
+            with blaming(section):
+                module = import_module(entry["module"])
+            if not hasattr(module, entry["name"]):
+                known = getattr(module, "__all__", dir(module))
+                fault = unknown_setting(entry["name"], known).replace("setting", "name")
+                raise InputError(f"{section}: {entry['module']}: {fault}")
+
+
+def with_paper_metrics(metric: Config | None) -> Config:
+    metric = metric or {"means": True, "record_metric_per_sample": False, "perturbation": None}
+    tasks = metric.get("task") or []
+    tasks = [tasks] if isinstance(tasks, str) else tasks
+    missing = [task for task in PAPER_METRICS if task not in tasks]
+    completed = metric | {"task": tasks + missing}
+    if settings := metric.get("task_kwargs"):
+        listed = [settings] if isinstance(settings, dict) else settings
+        completed["task_kwargs"] = listed + [None] * len(missing)
+    return completed
+
+
+def locate_weights(model: Config) -> Any:
+    """Armory looks only in its own folder, and then asks S3 even for a mistyped path."""
+    name, ours = model["weights_file"], model["module"].startswith("armory_clamp.")
+    if name is None and ours:
+        return str(BUNDLED)
+    if not isinstance(name, str):
+        return name
+    path = Path(name).expanduser()
+    for candidate in (path, Path(paths.runtime_paths().saved_model_dir) / path):
+        if candidate.is_file():
+            return str(candidate.resolve())
+    if ours or path.name != name:
+        raise InputError(f"weights_file: {name}: no such file")
+    return name
+
+
+@contextmanager
+def blaming(section: str) -> Iterator[None]:
+    """Report what other people's loaders raise for a bad setting as one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, ImportError, OSError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{section}: {type(error).__name__}: {cause}") from error
+
+
+def _check_keys(section: str, entry: Config, known: list[str]) -> None:
+    for key in entry:
+        if key not in known and not key.startswith("_"):
+            raise InputError(f"{section}: {unknown_setting(key, known)}")

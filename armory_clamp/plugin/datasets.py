@@ -1,0 +1,127 @@
+"""Dataset functions, as Armory calls them."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from armory.data.datasets import ArmoryDataGenerator
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from armory_clamp.datasets import FolderSettings, FrameFolder, SyntheticStreets
+from armory_clamp.datasets.placement import choose_site
+from armory_clamp.datasets.synthetic import SPLITS, StreetSettings
+from armory_clamp.errors import InputError
+from armory_clamp.frame import Frame
+from armory_clamp.settings import Settings, parse
+
+DEFAULT_SPLIT = "dev"  # what Armory's CARLA scenario asks for when a config names none
+
+Batch = tuple[np.ndarray, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]
+Chosen = TypeVar("Chosen", bound=Settings)
+
+
+class _Request(Settings):
+    """What Armory passes to every dataset function, and what all of ours take."""
+
+    batch_size: Literal[1] = 1
+    framework: Literal["numpy"] = "numpy"
+    epochs: PositiveInt = 1
+    split: str = DEFAULT_SPLIT
+    shuffle_files: bool = False
+    index: list[NonNegativeInt] | str | None = None
+    class_ids: list[int] | None = None
+    modality: Literal["rgb", "both"] = "both"
+
+
+class _FolderRequest(_Request, FolderSettings):
+    path: Path
+    patch_size: int = Field(default=100, ge=8)
+    placement_seed: NonNegativeInt = 0
+
+
+class _StreetRequest(_Request, StreetSettings):
+    train_size: PositiveInt = 48
+
+
+class FrameBatches(ArmoryDataGenerator):
+    """Frames of `source`, one per batch, in the form of Armory's CARLA datasets."""
+
+    def __init__(
+        self,
+        source: FrameFolder | SyntheticStreets,
+        request: _Request,
+        place: Callable[[Frame], Frame] = lambda frame: frame,
+    ) -> None:
+        self.source = source
+        indices = _select(source, request)
+
+        def batches() -> Iterator[Batch]:
+            rng = np.random.default_rng(0)
+            for _ in range(request.epochs):
+                for index in rng.permutation(indices) if request.shuffle_files else indices:
+                    frame = place(source[index])
+                    yield _batch(
+                        frame if request.modality == "both" else replace(frame, depth=None), index
+                    )
+
+        super().__init__(batches(), len(indices), request.epochs, batch_size=1)
+
+
+def coco_folder(**settings: Any) -> FrameBatches:
+    """The COCO folder `path`, or its subfolder named by the split."""
+    request = parse(_FolderRequest, settings, "dataset")
+    path = request.path.expanduser()
+    if request.split != DEFAULT_SPLIT or (path / DEFAULT_SPLIT).is_dir():
+        path /= request.split
+    folder = FrameFolder(path, request)
+    folder.require_labels()
+
+    def place(frame: Frame) -> Frame:
+        site = frame.site or choose_site(frame, request.patch_size, request.placement_seed)
+        return replace(frame, site=site)
+
+    return FrameBatches(folder, request, place)
+
+
+def synthetic_streets(**settings: Any) -> FrameBatches:
+    """Seeded synthetic scenes, which need no download."""
+    request = parse(_StreetRequest, settings, "dataset")
+    if request.split not in SPLITS:
+        raise InputError(f"dataset: no split {request.split!r}; choose from {', '.join(SPLITS)}")
+    own = request.model_dump(include=set(StreetSettings.model_fields))
+    if request.split == "train":
+        own["size"] = request.train_size
+    return FrameBatches(SyntheticStreets(StreetSettings(**own), request.split), request)
+
+
+def _select(source: FrameFolder | SyntheticStreets, request: _Request) -> list[int]:
+    indices = list(range(len(source)))
+    if request.class_ids is not None:
+        indices = [i for i in indices if np.isin(source[i].objects.labels, request.class_ids).any()]
+    if isinstance(request.index, str):
+        if not (bounds := re.fullmatch(r"\[(\d*):(\d*)\]", request.index)):
+            raise InputError(f"index: expected a list or '[start:stop]', not {request.index!r}")
+        indices = indices[slice(*(int(bound) if bound else None for bound in bounds.groups()))]
+    elif request.index is not None:
+        if max(request.index, default=0) >= len(indices):
+            raise InputError(f"index: {request.index} is past the last of {len(indices)} frames")
+        indices = [indices[position] for position in sorted(set(request.index))]
+    if not indices:
+        raise InputError("dataset: index and class_ids select no frame")
+    return indices
+
+
+def _batch(frame: Frame, index: int) -> Batch:
+    assert frame.site is not None
+    labels = {
+        "boxes": frame.objects.boxes,
+        "labels": frame.objects.labels,
+        # Armory's exporter reads the first id, also in a frame without objects.
+        "image_id": np.full(max(1, len(frame.objects.labels)), index),
+        "crowd_boxes": frame.crowds.boxes,
+        "crowd_labels": frame.crowds.labels,
+    }
+    return frame.as_input()[None], (labels, frame.site.to_metadata())
