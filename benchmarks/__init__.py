@@ -1,0 +1,1 @@
+"""Side-by-side measurements. `python -m benchmarks --help` lists them."""

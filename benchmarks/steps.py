@@ -1,0 +1,50 @@
+"""seconds per attack step through `generate`, on Armory's two-stream ResNet-50 (random weights)"""
+
+import numpy as np
+import torch
+from armory.art_experimental.attacks.carla_obj_det_patch import CARLADapricotPatch
+from armory.baseline_models.pytorch.carla_multimodality_object_detection_frcnn import (
+    get_art_model_mm,
+)
+
+from armory_clamp.attacks import RobustDPatch
+from armory_clamp.datasets import FrameFolder
+from armory_clamp.site import PatchSite
+from benchmarks.timing import timed
+
+STEPS, SLOW_STEPS = 100, 3
+
+
+def run(data):
+    torch.manual_seed(0)
+    estimator = get_art_model_mm({"num_classes": 4}, {})
+    x = FrameFolder(data / "carla-rgbd/eval")[2].as_input()[None]
+    print(f"  on {estimator.device}")
+
+    def per_step(attack, size, steps, **settings):
+        # In the middle of the frame, where no edge trims the windows.
+        corners = (
+            np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (size - 1)
+            + np.array([400, 300])
+            - size // 2
+        )
+        sites = [PatchSite.from_metadata({"gs_coords": corners}, x.shape[1:3]).to_metadata()]
+        built = attack(
+            estimator, max_iter=steps, learning_rate=0.05, batch_size=1, verbose=False, **settings
+        )
+        return timed(lambda: built.generate(x, y_patch_metadata=sites))[0] / steps
+
+    per_step(CARLADapricotPatch, 90, 1)  # warms up torch
+    # A dense step costs the same for any patch. Ours has a set-up, which is counted once per 100.
+    armory = per_step(CARLADapricotPatch, 90, SLOW_STEPS)
+    set_up = per_step(RobustDPatch, 90, 1, windowed=False)
+    longer = per_step(RobustDPatch, 90, 1 + SLOW_STEPS, windowed=False) * (1 + SLOW_STEPS)
+    dense = (set_up + (STEPS - 1) * (longer - set_up) / SLOW_STEPS) / STEPS
+    print(f"  Armory's CARLADapricotPatch {armory:.2f} s; our dense path {dense:.2f} s", flush=True)
+    for size in (90, 200):
+        ours = per_step(RobustDPatch, size, STEPS)
+        print(
+            f"  {size:3} px, {STEPS} steps: {ours:.3f} s, {armory / ours:.1f}x Armory's, "
+            f"{dense / ours:.1f}x our dense path",
+            flush=True,
+        )

@@ -1,0 +1,85 @@
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.site import PatchSite
+from tests.helpers import square
+
+TILTED = np.array([[42, 31], [139, 44], [133, 131], [36, 122]])
+
+
+def scene(corners=TILTED, checker=False):
+    rng = np.random.default_rng(0)
+    frame = rng.integers(0, 256, (160, 180, 6))
+    frame[..., :3] = rng.integers(90, 140, (160, 180, 1)) * [0, 1, 0.4]
+    visible = np.ones((160, 180), bool)
+    visible[70:, 80:100] = False
+    printed = rng.uniform(20, 240, (24, 3))
+    seen = printed @ [[0.7, 0.1, 0], [0.05, 0.7, 0.1], [0, 0.05, 0.8]] + 25
+    site = PatchSite(corners.astype(float), visible, (printed, seen) if checker else None)
+    return Renderer(torch.from_numpy(frame / 255).permute(2, 0, 1)[None], site)
+
+
+def random_patch(renderer):
+    return torch.from_numpy(np.random.default_rng(1).uniform(0.1, 0.9, (3, *renderer.shape)))
+
+
+@pytest.mark.parametrize("checker", [False, True])
+def test_the_gradient_matches_finite_differences(checker):
+    renderer, rng = scene(checker=checker), np.random.default_rng(2)
+    patch = random_patch(renderer).requires_grad_()
+    weights = torch.from_numpy(rng.normal(size=renderer.region(patch).shape))
+    # The gradient that attacks use, against the picture before it is rounded to 8 bits.
+    (gradient,) = torch.autograd.grad((renderer.region(patch, 0.9) * weights).sum(), patch)
+    directions = [torch.from_numpy(rng.normal(size=patch.shape)) for _ in range(10)]
+    for pixel in rng.choice(patch.numel(), 200):
+        directions.append(torch.zeros_like(patch).put_(torch.tensor(pixel), patch.new_ones(())))
+    measured, claimed = [], [(gradient * direction).sum().item() for direction in directions]
+    for direction in directions:
+        up, down = (
+            renderer.region(patch + s * direction, 0.9, rounded=False) for s in (1e-6, -1e-6)
+        )
+        measured.append(((up - down) * weights).sum().item() / 2e-6)
+    np.testing.assert_allclose(claimed, measured, rtol=1e-6, atol=1e-8)
+    assert 10 < claimed.count(0) < 60  # the occluded part
+
+
+@pytest.mark.parametrize("checker", [False, True])
+def test_only_the_footprint_changes_and_in_whole_levels(checker):
+    renderer = scene(checker=checker)
+    drawn = renderer.paste(renderer.region(random_patch(renderer), 1.4))
+    assert np.array_equal((drawn != renderer.frame)[0].any(dim=0), renderer.site.footprint())
+    assert drawn[:, 3:].equal(renderer.frame[:, 3:])
+    assert drawn.equal((drawn * 255).round().clamp(0, 255) / 255)
+
+
+def test_an_upright_square_is_copied_exactly():
+    renderer = scene(square(5, 9, 50))
+    patch = (random_patch(renderer) * 255).round() / 255
+    assert renderer.paste(renderer.region(patch))[0, :3, 9:59, 5:55].equal(patch)
+
+
+def test_perspective_matches_opencv():
+    renderer = scene()
+    patch, (height, width) = random_patch(renderer), renderer.shape
+    own = np.float32([[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]])
+    matrix = cv2.getPerspectiveTransform(own, np.float32(TILTED))
+    picture = np.float32(patch.permute(1, 2, 0).numpy())
+    expected = cv2.warpPerspective(picture, matrix, (180, 160), borderMode=cv2.BORDER_REPLICATE)
+    drawn, shown = renderer.paste(renderer.region(patch))[0, :3], renderer.site.footprint()
+    np.testing.assert_allclose(drawn.permute(1, 2, 0).numpy()[shown], expected[shown], atol=0.025)
+
+
+def test_colour_correction_and_shadow_match_armorys():
+    theirs = pytest.importorskip("armory.art_experimental.attacks.carla_obj_det_patch")
+    renderer = scene(checker=True)
+    colour, (printed, seen) = np.array([200, 60, 120]), renderer.site.colour_checker
+    bgr = np.float32(renderer.frame[0, :3].permute(1, 2, 0).numpy()[..., ::-1] * 255)
+    patch = np.ones((*renderer.shape, 3)) * colour
+    expected = theirs.insert_patch(TILTED, bgr, patch, "rect", printed, seen, True, True)[..., ::-1]
+    drawn = renderer.paste(renderer.region(torch.from_numpy(patch / 255).permute(2, 0, 1)))
+    shown = renderer.site.footprint()
+    ours = drawn[0, :3].permute(1, 2, 0).numpy() * 255
+    np.testing.assert_allclose(ours[shown], expected[shown], atol=1.5)

@@ -1,0 +1,46 @@
+import json
+
+import numpy as np
+from PIL import Image
+
+
+def with_noise(x, top, left, size, seed=0, grey=False):
+    """A copy of an HxWxC picture with a square of black-and-white or full-colour noise."""
+    noisy = x.copy()
+    bits = np.random.default_rng(seed).integers(0, 2, (size, size, 1 if grey else 3))
+    noisy[top : top + size, left : left + size, :3] = bits * (255 if x.dtype == np.uint8 else 1)
+    return noisy
+
+
+def pack(metres):
+    """Metres in CARLA's 24-bit encoding."""
+    code = np.rint(np.asarray(metres, np.float64) / 1000 * (2**24 - 1)).astype(np.uint32)
+    return np.stack([code & 255, code >> 8 & 255, code >> 16], axis=-1).astype(np.uint8)
+
+
+def square(left, top, size):
+    return np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (size - 1) + [left, top]
+
+
+def write_coco(folder, frames, depth=True):
+    """Save frames as a COCO folder, and return its annotations for further editing."""
+    names = ["pedestrian", "vehicle", "traffic_light"]
+    categories = [{"id": index, "name": name} for index, name in enumerate(names, start=1)]
+    coco = {"images": [], "annotations": [], "categories": categories}
+    for index, frame in enumerate(frames):
+        pictures = {"rgb": frame.rgb} | ({"depth": frame.depth.values} if depth else {})
+        for kind, pixels in pictures.items():
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / kind / f"{frame.name}.png")
+        height, width = frame.rgb.shape[:2]
+        file_name = f"rgb/{frame.name}.png"
+        coco["images"].append(
+            {"id": index, "file_name": file_name, "width": width, "height": height}
+        )
+        for (x1, y1, x2, y2), label in zip(
+            frame.objects.boxes.tolist(), frame.objects.labels.tolist(), strict=True
+        ):
+            bbox = [x1, y1, x2 - x1, y2 - y1]
+            coco["annotations"].append({"image_id": index, "category_id": label, "bbox": bbox})
+    (folder / "annotations.json").write_text(json.dumps(coco))
+    return coco

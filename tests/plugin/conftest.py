@@ -1,0 +1,43 @@
+import json
+import logging
+from pathlib import Path
+
+import pytest
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture
+def config():
+    """The demo, cut down to three small frames and two steps."""
+    config = json.loads((CONFIGS / "demo.json").read_text())
+    config["dataset"] |= {"size": 3, "train_size": 3, "width": 400, "height": 300}
+    config["attack"]["kwargs"]["max_iter"] = 2
+    config["scenario"].pop("export_batches")
+    return config
+
+
+@pytest.fixture
+def evaluate(tmp_path, private_home, monkeypatch):
+    """Run a config as `armory run`'s child process does, but without its start-up time."""
+    from armory import instrument, logs, paths
+    from armory.scenarios import main
+
+    for attribute in ("handlers", "propagate"):  # the scenario takes these over
+        logger = logging.getLogger("armory_clamp")
+        monkeypatch.setattr(logger, attribute, getattr(logger, attribute))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(paths, "NO_DOCKER", True)
+
+    def evaluate(config, **flags):
+        name = f"run{len(list(tmp_path.glob('run*.json')))}"
+        (tmp_path / f"{name}.json").write_text(json.dumps(config | {"eval_id": name}))
+        instrument.del_globals()
+        logs.logfile_directory = None
+        logs.update_filters([])
+        main.run_config(f"{name}.json", **flags)
+        (path,) = (private_home / ".armory/outputs" / name).glob("*.json")
+        return json.loads(path.read_text())["results"]
+
+    yield evaluate
+    logs.log.remove()

@@ -1,0 +1,45 @@
+"""Through the real commands, in processes of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def results_in(folder):
+    (path,) = folder.glob("*/PatchEvaluation_*.json")
+    return json.loads(path.read_text())["results"], path.parent
+
+
+def test_the_demo_runs_from_any_folder_into_an_absolute_one(tmp_path):
+    options = ["--check", "--index", "2", "--output-dir", tmp_path / "out"]
+    command = [BIN / "armory-clamp", "demo", *options]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    results, folder = results_in(tmp_path / "out")
+    assert results["complete"]
+    assert results["armory_clamp"]["shortened_by"] == ["--check", "--index"]
+    assert "Defended, attacked" in run.stdout
+    assert "gradients by path: {'windowed': 1}" in (folder / "armory-log.txt").read_text()
+    assert (folder / "saved_samples/batch_0_ex_0_scenario.x_adv_with_boxes.png").is_file()
+    truth = json.loads((folder / "saved_samples/ground_truth_boxes_coco_format.json").read_text())
+    assert {box["image_id"] for box in truth} == {2}
+
+
+def test_ctrl_c_leaves_results_marked_incomplete(config, private_home, tmp_path):
+    config["dataset"]["size"], config["defense"] = 500, None
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = [BIN / "armory", "run", tmp_path / "config.json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        assert any("Frame 3 of 500" in line for line in run.stdout)
+        os.killpg(run.pid, signal.SIGINT)
+        run.communicate(timeout=60)
+    results, _ = results_in(private_home / ".armory/outputs")
+    assert results["complete"] is False
+    assert 1 <= results["armory_clamp"]["frames"] < results["armory_clamp"]["frames_requested"]
