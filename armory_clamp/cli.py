@@ -44,6 +44,8 @@ ScaleOption = Annotated[float, typer.Option(help="Metres per unit, for the encod
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def demo(context: typer.Context) -> None:
     """Attack and defend synthetic street scenes. Other options go to `armory run`."""
+    import cv2  # noqa: F401  (so that a missing libGL is explained here, not in Armory's traceback)
+
     config = Path(__file__).with_name("configs") / "demo.json"
     os.execv(sys.executable, [sys.executable, "-m", "armory", "run", str(config), *context.args])
 
@@ -105,6 +107,7 @@ def train(
     start: Annotated[
         Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")
     ] = None,
+    degrade: Annotated[float, typer.Option(min=0, max=1, help="Share of crops to degrade.")] = 0,
     learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 1e-3,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     depth_encoding: EncodingOption = DepthEncoding.auto,
@@ -135,6 +138,7 @@ def train(
             steps=steps,
             learning_rate=learning_rate,
             start=start,
+            degrade=degrade,
             seed=seed,
             on_step=lambda loss: progress.update(task, advance=1, description=f"Loss {loss:.2f}"),
         )

@@ -62,3 +62,20 @@ def _relit(rgb: np.ndarray, rng: Generator) -> np.ndarray:
     gain = np.exp(rng.normal(0.1, 0.3) + rng.normal(0, 0.1, 3))
     rgb = rgb**gamma * gain + rng.normal(0, rng.uniform(0, 0.01), rgb.shape)
     return np.rint(rgb.clip(0, 1) * 255) / 255
+
+
+def degraded(rgb: np.ndarray, rng: Generator) -> np.ndarray:
+    """As a worse camera would see it: a narrow gamut, shifted hues, banding or dead shadows."""
+    grey = rgb.mean(axis=2, keepdims=True)
+    chroma = rgb - grey
+    strength = np.linalg.norm(chroma, axis=2, keepdims=True)
+    chroma = chroma * np.minimum(1, rng.uniform(0.08, 0.5) / (strength + 1e-6))
+    turn = rng.normal(0, 0.25)
+    rgb = grey + np.cos(turn) * chroma + np.sin(turn) * np.cross(np.ones(3) / np.sqrt(3), chroma)
+    if rng.random() < 0.5:
+        rgb = rgb * (grey > rng.uniform(0, 0.04))
+    if rng.random() < 0.5:
+        dead = cv2.blur(rng.standard_normal(grey.shape[:2]), (3, 3)) > rng.uniform(0.3, 0.9)
+        rgb = rgb * ~(dead[..., None] & (grey < 0.15))
+    levels = rng.choice([255, 255, 31, 15])
+    return np.rint(rgb.clip(0, 1) * levels) / levels

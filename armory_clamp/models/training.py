@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from armory_clamp.datasets import FrameFolder, SyntheticStreets
 from armory_clamp.frame import Frame
 from armory_clamp.models.compact import compact_faster_rcnn
-from armory_clamp.models.crops import random_crop
+from armory_clamp.models.crops import degraded, random_crop
 from armory_clamp.models.weights import load_weights
 
 IMAGENET_WEIGHTS = "timm/resnet18.a1_in1k"
@@ -36,6 +36,7 @@ def train(
     steps: int,
     learning_rate: float = 1e-3,
     start: Path | None = None,
+    degrade: float = 0.0,
     seed: int = 0,
     on_step: Callable[[float], None] = lambda loss: None,
 ) -> nn.Module:
@@ -66,7 +67,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / warm_up, (1 + np.cos(np.pi * step / steps)) / 2)
     )
-    batches = _batches(sources, shares, np.random.default_rng(seed), device)
+    batches = _batches(sources, shares, degrade, np.random.default_rng(seed), device)
     for _ in range(steps):
         loss = torch.stack(list(model(*next(batches)).values())).sum()
         optimiser.zero_grad()
@@ -81,6 +82,7 @@ def train(
 def _batches(
     sources: Sequence[Source],
     shares: Sequence[float],
+    degrade: float,
     rng: np.random.Generator,
     device: torch.device,
 ) -> Iterator[tuple[list[Tensor], list[dict[str, Tensor]]]]:
@@ -94,6 +96,8 @@ def _batches(
             for source in rng.choice(len(sources), count, p=np.divide(shares, sum(shares))):
                 chosen = frame(source, rng.integers(len(sources[source])))
                 crop, objects = random_crop(chosen, side, rng)
+                if degrade and rng.random() < degrade:
+                    crop[..., :3] = degraded(crop[..., :3], rng)
                 images.append(torch.from_numpy(crop).permute(2, 0, 1).to(device))
                 targets.append(
                     {
