@@ -1,6 +1,6 @@
 """whole commands, start-up included"""
 
-import os
+import json
 import subprocess
 import sys
 import tempfile
@@ -26,11 +26,20 @@ def command(label, *arguments):
 
 
 def tenfold(folder, target):
-    for kind in ("rgb", "depth"):
-        for path in (folder / kind).glob("*"):
-            (target / kind).mkdir(parents=True, exist_ok=True)
-            for copy in range(10):
-                os.symlink(path.resolve(), target / kind / f"{copy}_{path.name}")  # noqa: PTH211
+    """A COCO folder that holds `folder` ten times over, labels included, through links."""
+    coco = json.loads((folder / "annotations.json").read_text())
+    images, annotations = [], []
+    for copy in range(10):
+        for kind in ("rgb", "depth"):
+            if (folder / kind).is_dir():
+                (target / kind).mkdir(parents=True, exist_ok=True)
+                (target / kind / str(copy)).symlink_to((folder / kind).resolve())
+        for image in coco["images"]:
+            file_name = image["file_name"].replace("rgb/", f"rgb/{copy}/")
+            images.append(image | {"id": copy * 10**6 + image["id"], "file_name": file_name})
+        annotations += [a | {"image_id": copy * 10**6 + a["image_id"]} for a in coco["annotations"]]
+    coco |= {"images": images, "annotations": annotations}
+    (target / "annotations.json").write_text(json.dumps(coco))
     return target
 
 
@@ -42,7 +51,7 @@ def run(data):
         many = command(
             "calibrate, 7,790 frames", "calibrate", tenfold(train, scratch / "a"), "-o", profile
         )
-        usual = command("calibrate, 779 frames", "calibrate", train / "rgb", "-o", profile)
+        usual = command("calibrate, 779 frames", "calibrate", train, "-o", profile)
         print(f"  calibrate's memory at ten times the frames: {many / usual:.2f}x")
         for label, source in (
             ("1 frame", next((frames / "rgb").iterdir())),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import benchmarks
 from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 
@@ -21,10 +22,7 @@ logging.getLogger("numba").setLevel(logging.WARNING)
 
 @pytest.fixture(scope="session")
 def real_data():
-    path = Path(os.getenv("ARMORY_CLAMP_DATA") or Path(__file__).parents[2] / "shared" / "data")
-    if not path.is_dir():
-        pytest.skip("the real CARLA frames are absent; set ARMORY_CLAMP_DATA to their folder")
-    return path
+    return benchmarks.real_data() or pytest.skip(benchmarks.NO_DATA)
 
 
 @pytest.fixture(autouse=True)

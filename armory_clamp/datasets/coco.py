@@ -1,19 +1,16 @@
 """COCO annotations, with categories mapped to the three classes by name."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+import pydantic.dataclasses
 
 from armory_clamp.errors import InputError
 from armory_clamp.frame import CLASSES, Objects
 from armory_clamp.settings import parse_file
-
-log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {
     "pedestrian": "pedestrian person people walker",
@@ -22,30 +19,36 @@ _USUAL_NAMES = {
 }
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+# Slots, since a file can hold millions of these.
+_entry = pydantic.dataclasses.dataclass(
+    slots=True, config=pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+)
 
 
-class _Image(_Entry):
+@_entry
+class _Image:
     id: str
     file_name: str
     width: int | None = None
     height: int | None = None
 
 
-class _Annotation(_Entry):
+@_entry
+class _Annotation:
     image_id: str
     category_id: str
     bbox: tuple[float, float, float, float]
     iscrowd: bool = False
 
 
-class _Category(_Entry):
+@_entry
+class _Category:
     id: str
     name: str
 
 
-class _CocoFile(_Entry):
+@_entry
+class _CocoFile:
     images: list[_Image]
     annotations: list[_Annotation]
     categories: list[_Category]
@@ -59,10 +62,13 @@ class LabelledImage:
     crowds: Objects
 
 
-def read_coco(path: Path, class_map: Mapping[str, str | None]) -> list[LabelledImage]:
-    """The images of a COCO file, in its order. `class_map` adds to the usual category names."""
+def read_coco(
+    path: Path, class_map: Mapping[str, str | None]
+) -> tuple[list[LabelledImage], list[str]]:
+    """A COCO file's images in order, and the categories that map to nothing known."""
     coco = parse_file(_CocoFile, path)
-    labels = _labels_by_category(coco.categories, class_map, path)
+    classes = _classes_by_name(coco.categories, class_map, path)
+    labels = {c.id: CLASSES.get(classes.get(_plain(c.name)) or "") for c in coco.categories}
     image_ids = {image.id for image in coco.images}
     if len(image_ids) < len(coco.images):
         raise InputError(f"{path}: two images have the same id")
@@ -85,7 +91,7 @@ def read_coco(path: Path, class_map: Mapping[str, str | None]) -> list[LabelledI
         rows = found.get((image.id, crowd), [])
         return Objects.of([box for box, _ in rows], [label for _, label in rows])
 
-    return [
+    images = [
         LabelledImage(
             image.file_name.replace("\\", "/"),
             (image.width, image.height),
@@ -94,22 +100,20 @@ def read_coco(path: Path, class_map: Mapping[str, str | None]) -> list[LabelledI
         )
         for image in coco.images
     ]
+    return images, [c.name for c in coco.categories if _plain(c.name) not in classes]
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold()).removesuffix("s")
 
 
-def _labels_by_category(
+def _classes_by_name(
     categories: list[_Category], class_map: Mapping[str, str | None], path: Path
-) -> dict[str, int | None]:
+) -> dict[str, str | None]:
     present = {_plain(category.name) for category in categories}
     if absent := [name for name in class_map if _plain(name) not in present]:
         raise InputError(f"class_map: {path} has no category {absent[0]!r}")
     classes: dict[str, str | None] = {
         _plain(name): known for known, names in _USUAL_NAMES.items() for name in names.split()
     }
-    classes |= {_plain(name): known for name, known in class_map.items()}
-    if unknown := [entry.name for entry in categories if _plain(entry.name) not in classes]:
-        log.warning("%s: ignoring the categories %s; class_map can map them", path, unknown)
-    return {entry.id: CLASSES.get(classes.get(_plain(entry.name)) or "") for entry in categories}
+    return classes | {_plain(name): known for name, known in class_map.items()}

@@ -1,6 +1,7 @@
 """Frames on disk: a COCO folder, a folder with rgb/ and depth/, plain images, or one image."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from armory_clamp.files import read_array, read_rgb, reading
 from armory_clamp.frame import Frame, Objects
 from armory_clamp.settings import Settings, parse_file
 from armory_clamp.site import PatchSite
+
+log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
 
@@ -90,6 +93,12 @@ class FrameFolder:
     def require_labels(self) -> None:
         if not self.labelled:
             raise InputError(f"{self._annotations}: no such file; this needs COCO labels")
+        if not self._unmapped:
+            return
+        advice = f"{self._annotations}: the categories {self._unmapped} map to no class"
+        if not any(len(entry.labels.objects.labels) for entry in self._entries if entry.labels):
+            raise InputError(f"{advice}, which leaves no object; map them with `class_map`")
+        log.warning("%s and are ignored; `class_map` can map them", advice)
 
     def names(self) -> list[str]:
         return [entry.name for entry in self._entries]
@@ -114,7 +123,7 @@ class FrameFolder:
     def _list_entries(self) -> list[_Entry]:
         files: list[tuple[str, LabelledImage | None]]
         if self.labelled:
-            images = read_coco(self._annotations, self.settings.class_map)
+            images, self._unmapped = read_coco(self._annotations, self.settings.class_map)
             files = [(self._locate(image.file_name), image) for image in images]
         elif self.path.is_file():
             files = [(self.path.name, None)]

@@ -96,9 +96,10 @@ def _log_depth(image: Tensor) -> Tensor:
     if len(image) == 3:
         warnings.warn("these frames have no depth, so the detector runs RGB-only", stacklevel=1)
         return torch.zeros_like(image[:1])
-    depth = Depth.of((image[3:].detach() * 255).round().byte().permute(1, 2, 0).cpu().numpy())
+    channels = image[3:].nan_to_num(1.0)  # a hole reads as the far plane
+    depth = Depth.of((channels.detach() * 255).round().byte().permute(1, 2, 0).cpu().numpy())
     if depth.encoding == "log":
-        return image[3:4]
+        return channels[:1]
     return torch.from_numpy(depth.log_grey()).to(image)[None] / 255
 
 

@@ -5,7 +5,7 @@ import torch
 
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.site import PatchSite
-from tests.helpers import square
+from tests.helpers import armorys_attack_module, square
 
 TILTED = np.array([[42, 31], [139, 44], [133, 131], [36, 122]])
 
@@ -73,7 +73,7 @@ def test_perspective_matches_opencv():
 
 
 def test_colour_correction_and_shadow_match_armorys():
-    theirs = pytest.importorskip("armory.art_experimental.attacks.carla_obj_det_patch")
+    theirs = armorys_attack_module("carla_obj_det_patch")
     renderer = scene(checker=True)
     colour, (printed, seen) = np.array([200, 60, 120]), renderer.site.colour_checker
     bgr = np.float32(renderer.frame[0, :3].permute(1, 2, 0).numpy()[..., ::-1] * 255)

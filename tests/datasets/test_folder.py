@@ -41,6 +41,14 @@ def test_categories_map_by_name(tmp_path, coco):
         load(tmp_path, class_map={"ridder": "pedestrian"})
 
 
+def test_labels_in_unknown_categories_are_no_labels(tmp_path, coco):
+    for category in coco["categories"]:
+        category["name"] = f"class {category['id']}"
+    assert not len(load(tmp_path, coco).objects.labels)
+    with pytest.raises(InputError, match=r"'class 1'.* leaves no object"):
+        FrameFolder(tmp_path).require_labels()
+
+
 def test_boxes_are_clipped_and_crowds_kept_apart(tmp_path, coco):
     boxes = [([390, -5, 30, 20], 0), ([5, 5, 0, 9], 0), ([500, 5, 9, 9], 0), ([1, 2, 3, 4], 1)]
     coco["annotations"] = [

@@ -41,6 +41,9 @@ def test_only_the_two_stream_detector_reads_depth(detector, small_street):
     assert scores(two_stream, x) != scores(detector, x)
     packed = replace(small_street, depth=Depth.of(pack(small_street.depth.metres())))
     assert scores(two_stream, packed.as_input()) == scores(two_stream, x)
+    holes = x.copy()
+    holes[x[..., 3] == 1, 3:] = np.nan
+    assert scores(two_stream, holes) == scores(two_stream, x)
     with pytest.warns(UserWarning, match="no depth"):
         assert scores(two_stream, x[..., :3]) == pytest.approx(scores(detector, x), abs=1e-4)
 

@@ -101,6 +101,12 @@ def test_a_window_grows_only_by_the_kernels_reach_and_skips_untouched_streams():
     assert (rgb.box, depth) == (Box(5, 10, 8, 13), None)
 
 
+def fills_a_view(x):
+    canvas = torch.zeros(1, 4, 8, 8)
+    canvas[:, :2].add_(x)
+    return canvas
+
+
 def writes_through_a_view(x):
     x[:, :1].relu_()
     return x + 1
@@ -122,6 +128,7 @@ def writes_through_a_view(x):
         nn.BatchNorm2d(2).train(),
         nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
         writes_through_a_view,
+        fills_a_view,
     ],
 )
 def test_what_windows_cannot_follow_is_refused(network):

@@ -119,7 +119,7 @@ def _batch_norm(
 def _arithmetic(operation: Function) -> Callable[..., Layer]:
     def rule(_: Function, a: Tensor, b: Tensor) -> Layer:
         x = a if layer_of(a) else b
-        a, b = (torch.as_tensor(term, dtype=x.dtype, device=x.device) for term in (a, b))
+        a, b = (t if layer_of(t) else torch.as_tensor(t, dtype=x.dtype).to(x) for t in (a, b))
         if torch.broadcast_shapes(a.shape, b.shape) != x.shape:
             raise NotWindowable("it broadcasts a feature map")
         if layer_of(a) and not layer_of(b) and all(length == 1 for length in b.shape[-2:]):

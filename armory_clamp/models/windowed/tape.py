@@ -64,12 +64,15 @@ class _Recorder(TorchFunctionMode):
             return answer
         if name not in RULES:
             raise NotWindowable(f"it calls {name}")
+        was_changing = layer_of(arguments[0])
         try:
             # First, since the function may overwrite its input.
             layer = RULES[name](function, *args, **kwargs)
         except (TypeError, KeyError) as error:
             raise NotWindowable(f"it calls {name} with unusual arguments") from error
         result = function(*args, **kwargs)
+        if result is arguments[0] and result._is_view() and not was_changing:
+            raise NotWindowable("it writes to a feature map through a view")
         if layer:
             layer.size = result.shape[2:]
             mark(result, layer)

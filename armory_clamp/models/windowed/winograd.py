@@ -1,7 +1,6 @@
 """3x3 convolution by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 
-The matrices are those of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
-cuDNN does this by itself; oneDNN does not on most processors.
+The matrices interpolate at 0, 1, -1, 2, -2 and infinity. On a GPU, cuDNN chooses its own method.
 """
 
 from functools import cached_property
