@@ -7,10 +7,11 @@ import cv2
 import numpy as np
 
 from armory_clamp.constraints import Constraint
-from armory_clamp.constraints.pipeline import Replacement, changed_pixels, clamp_in_place
+from armory_clamp.constraints.pipeline import changed_pixels, clamp_in_place
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
 from armory_clamp.files import write_png
+from armory_clamp.frame import Frame
 from armory_clamp.threads import ordered_map
 
 
@@ -26,20 +27,20 @@ def write_defended(
         replacements = clamp_in_place(constraints, defended, frame.depth)
         write_png(output / f"{frame.name}.png", defended)
         if masks:
-            write_png(output / "masks" / f"{frame.name}.png", mask_panels(frame.rgb, replacements))
+            write_png(output / "masks" / f"{frame.name}.png", mask_panels(frame, constraints))
         return len(changed_pixels(replacements)) / (defended.size / 3)
 
     return ordered_map(write, range(len(folder)))
 
 
-def mask_panels(rgb: np.ndarray, replacements: Sequence[Replacement]) -> np.ndarray:
-    """Side by side: the picture, then in white what each constraint flagged in its turn."""
-    panels = [rgb]
-    for replacement in replacements:
-        panel = np.zeros_like(rgb)
-        panel.reshape(-1, 3)[replacement.pixels] = 255
+def mask_panels(frame: Frame, constraints: Sequence[Constraint]) -> np.ndarray:
+    """Side by side: the picture, then in white what each constraint alone flags in it."""
+    panels = [frame.rgb]
+    for constraint in constraints:
+        panel = np.zeros_like(frame.rgb)
+        panel[constraint.flag(frame.rgb, frame.depth)] = 255
         panel[:, :1] = 128
-        cv2.putText(panel, replacement.kind, (8, 22), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (255, 170, 0))
+        cv2.putText(panel, constraint.kind, (8, 22), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (255, 170, 0))
         panels.append(panel)
     return np.hstack(panels)
 

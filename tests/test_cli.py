@@ -51,8 +51,9 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
     assert run("apply data -o out --profile p.json --masks") == 0
     defended, (replacements,) = DistributionClamp(profile).explain(attacked.as_input()[None])
     assert np.array_equal(read_rgb(tmp_path / "out/a.png") / np.float32(255), defended[0, ..., :3])
-    original, dct, _, _ = np.hsplit(read_rgb(tmp_path / "out/masks/a.png"), 4)
+    original, dct, hsv, _ = np.hsplit(read_rgb(tmp_path / "out/masks/a.png"), 4)
     assert np.array_equal(original, attacked.rgb)
+    assert hsv[190:280, 60:150].mean() > 100
     assert len(replacements[0].pixels) >= 90 * 90
     assert np.array_equal(np.flatnonzero((dct == 255).all(axis=2)), replacements[0].pixels)
 
@@ -101,7 +102,7 @@ assert not {"tensorflow", "armory"} & set(sys.modules)
 def test_train_writes_weights_that_load(run, tmp_path, attacked):
     from armory_clamp.models.training import imagenet_weights
 
-    assert run("train data -o w.safetensors --steps 2 --synthetic 0") == 0
+    assert run("train data -o w.safetensors --steps 2 --synthetic 0 --degrade 0.5") == 0
     trained = bundled_detector(tmp_path / "w.safetensors").model.backbone.rgb.state_dict()
     start = imagenet_weights()
     assert trained["conv1.weight"].equal(start["conv1.weight"].half().float())

@@ -1,0 +1,38 @@
+"""what the paper's defense costs the bundled RGB detector on clean frames, and why"""
+
+import numpy as np
+
+from armory_clamp.datasets import FrameFolder
+from armory_clamp.defenses import DistributionClamp
+from armory_clamp.evaluation.metrics import score_frame, summarise
+from armory_clamp.models.bundled import bundled_detector
+
+
+def run(data):
+    frames, detector = list(FrameFolder(data / "carla-rgbd/eval")), bundled_detector()
+    pooled = DistributionClamp(fit_on=[data / "carla-rgb/train", data / "carla-rgbd/calibration"])
+    defenses = {
+        "all three": pooled,
+        "hsv alone": DistributionClamp(pooled.profile, constraints=["hsv"]),
+        "color alone": DistributionClamp(pooled.profile, constraints=["color"]),
+        "all, calibration's palette": DistributionClamp(fit_on=data / "carla-rgbd/calibration"),
+    }
+
+    def scores(prepare):
+        found = (detector.predict(prepare(frame.as_input()[None])[0])[0] for frame in frames)
+        return np.array([score_frame(f.objects, d) for f, d in zip(frames, found, strict=True)])
+
+    # The two views of a scene are neighbours, and are drawn together.
+    scenes = np.arange(len(frames)).reshape(-1, 2)
+    draws = np.random.default_rng(0).choice(scenes, (1000, len(scenes))).reshape(1000, -1)
+    bare = scores(lambda x: (x, None))
+    print(f"  pooled palette: {pooled.profile.summary()}; undefended {summarise(bare).map:.3f}")
+    for label, defense in defenses.items():
+        defended = scores(defense)
+        costs = [summarise(bare[draw]).map - summarise(defended[draw]).map for draw in draws]
+        low, high = np.percentile(costs, [2.5, 97.5]) * 100
+        metrics = summarise(defended)
+        print(
+            f"  {label:27} {metrics.map:.3f}, lights {metrics.ap_per_class['traffic_light']:.3f}; "
+            f"cost {(summarise(bare).map - metrics.map) * 100:.1f} points ({low:.1f} to {high:.1f})"
+        )
