@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from armory_clamp.constraints.base import Constraint
-from armory_clamp.constraints.pipeline import Replacement, clamp_in_place
+from armory_clamp.constraints.pipeline import Replacement, clamp_in_place, scatter
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.errors import InputError
 from armory_clamp.threads import in_bands, ordered_map
@@ -35,7 +35,7 @@ def clamp_batch(
         )
         for replacement in replacements:
             levels = _levels_as(x.dtype)
-            _scatter(out.reshape(-1, x.shape[3]), replacement.pixels, replacement.after, levels)
+            scatter(out.reshape(-1, x.shape[3]), replacement.pixels, replacement.after, levels)
         return replacements
 
     return defended, list(ordered_map(clamp, range(len(x))))
@@ -104,10 +104,3 @@ def _first_three(six: np.ndarray, three: np.ndarray) -> None:
     for pixel in range(len(three) // 3):
         for channel in range(3):
             three[3 * pixel + channel] = six[6 * pixel + channel]
-
-
-@njit(cache=True, nogil=True)
-def _scatter(out: np.ndarray, pixels: np.ndarray, colours: np.ndarray, levels: np.ndarray) -> None:
-    for i in range(len(pixels)):
-        for channel in range(3):
-            out[pixels[i], channel] = levels[colours[i, channel]]

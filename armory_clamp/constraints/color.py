@@ -132,8 +132,16 @@ def _nearest(
 ) -> np.ndarray:
     """The nearest colour inside a valid bin; of two equally near, the one in the lower bin."""
     nearest = np.empty_like(colours)
+    last_seen = np.zeros(1 << 12, np.int32)  # by a colour's low bits, since colours recur
     for i in range(len(colours)):
-        cell = _bin(colours[i, 0], colours[i, 1], colours[i, 2], bins)
+        red, green, blue = colours[i, 0], colours[i, 1], colours[i, 2]
+        place = (red & 15) << 8 | (green & 15) << 4 | blue & 15
+        j, last_seen[place] = last_seen[place], i
+        if j < i and colours[j, 0] == red and colours[j, 1] == green and colours[j, 2] == blue:
+            for channel in range(3):
+                nearest[i, channel] = nearest[j, channel]
+            continue
+        cell = _bin(red, green, blue, bins)
         best = 1 << 62
         for slot in range(starts[cell], starts[cell + 1]):
             other, distance = np.uint32(candidates[slot]), 0

@@ -91,6 +91,7 @@ def test_colours_move_to_the_nearest_valid_colour(seed, bins, share):
     valid = (counts == 3).reshape((bins,) * 3)
     constraint = ColorAnomaly(bins=bins, palette=Palette(frames=2, pixels=counts.tolist()))
     rgb = rng.integers(0, 256, (9, 11, 3), np.uint8)
+    rgb[5], rgb[6] = rgb[0], rgb[0] ^ 128  # colours that recur, and some that only seem to
     assert np.array_equal(constraint.flag(rgb, None), paper.color_mask(rgb, valid))
     clamped = rgb.copy()
     clamp_in_place([constraint], clamped, None)
@@ -127,12 +128,16 @@ def test_masks_match_on_real_frames(real_data, real_palette, case):
 @pytest.mark.parametrize("constraint", [DCT(), HSV()], ids=["dct", "hsv"])
 def test_armorys_real_patch_is_covered(real_data, constraint):
     mask = constraint.flag(read_rgb(real_data / "armory-frames/v1_patched.png"), None)
-    assert mask[47 : 47 + 144, 620 : 620 + 169].mean() >= 0.9
+    covered = mask[47 : 47 + 144, 620 : 620 + 169].mean()
+    print(f"{constraint.kind} covers {covered:.1%}")
+    assert covered >= 0.9
 
 
 def test_armorys_benign_frame_is_left_alone(real_data):
     rgb = read_rgb(real_data / "armory-frames/v1_benign.png").copy()
-    assert len(changed_pixels(clamp_in_place([DCT(), HSV()], rgb, None))) < 0.001 * 800 * 600
+    changed = len(changed_pixels(clamp_in_place([DCT(), HSV()], rgb, None))) / (800 * 600)
+    print(f"dct and hsv change {changed:.4%}")
+    assert changed < 0.001
 
 
 @given(st.integers(0, 2**32), st.sampled_from([64, 10.5, 200]))
