@@ -44,7 +44,13 @@ ScaleOption = Annotated[float, typer.Option(help="Metres per unit, for the encod
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def demo(context: typer.Context) -> None:
     """Attack and defend synthetic street scenes. Other options go to `armory run`."""
-    import cv2  # noqa: F401  (so that a missing libGL is explained here, not in Armory's traceback)
+    # Armory needs both; imported here, a missing system library gets a line and not a traceback.
+    import cv2  # noqa: F401
+
+    try:
+        import cairosvg  # noqa: F401
+    except OSError:
+        raise InputError("Armory needs libcairo. On Debian, run: apt install libcairo2") from None
 
     config = Path(__file__).with_name("configs") / "demo.json"
     os.execv(sys.executable, [sys.executable, "-m", "armory", "run", str(config), *context.args])

@@ -1,8 +1,6 @@
-import importlib
 import json
 
 import numpy as np
-import pytest
 from PIL import Image
 
 
@@ -46,12 +44,3 @@ def write_coco(folder, frames, depth=True):
             coco["annotations"].append({"image_id": index, "category_id": label, "bbox": bbox})
     (folder / "annotations.json").write_text(json.dumps(coco))
     return coco
-
-
-def armorys_attack_module(name):
-    try:
-        return importlib.import_module(f"armory.art_experimental.attacks.{name}")
-    except OSError as error:
-        if "cairo" not in str(error):
-            raise
-        pytest.skip("Armory's own patch attacks need libcairo")

@@ -2,10 +2,11 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from armory.art_experimental.attacks.carla_obj_det_patch import insert_patch
 
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.site import PatchSite
-from tests.helpers import armorys_attack_module, square
+from tests.helpers import square
 
 TILTED = np.array([[42, 31], [139, 44], [133, 131], [36, 122]])
 
@@ -73,12 +74,11 @@ def test_perspective_matches_opencv():
 
 
 def test_colour_correction_and_shadow_match_armorys():
-    theirs = armorys_attack_module("carla_obj_det_patch")
     renderer = scene(checker=True)
     colour, (printed, seen) = np.array([200, 60, 120]), renderer.site.colour_checker
     bgr = np.float32(renderer.frame[0, :3].permute(1, 2, 0).numpy()[..., ::-1] * 255)
     patch = np.ones((*renderer.shape, 3)) * colour
-    expected = theirs.insert_patch(TILTED, bgr, patch, "rect", printed, seen, True, True)[..., ::-1]
+    expected = insert_patch(TILTED, bgr, patch, "rect", printed, seen, True, True)[..., ::-1]
     drawn = renderer.paste(renderer.region(torch.from_numpy(patch / 255).permute(2, 0, 1)))
     shown = renderer.site.footprint()
     ours = drawn[0, :3].permute(1, 2, 0).numpy() * 255

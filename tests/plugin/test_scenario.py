@@ -7,7 +7,7 @@ import pytest
 
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from armory_clamp.frame import Objects
-from tests.helpers import armorys_attack_module, write_coco
+from tests.helpers import write_coco
 from tests.plugin.conftest import CONFIGS
 
 STOCK = {"module": "armory.scenarios.carla_object_detection", "name": "CarlaObjectDetectionTask"}
@@ -121,7 +121,7 @@ def test_armorys_two_stream_model_fits_the_same_config(config, evaluate, capsys)
 def test_our_defense_works_in_the_stock_scenario_against_stock_attacks(
     config, evaluate, module, name, settings
 ):
-    module = armorys_attack_module(module).__name__
+    module = f"armory.art_experimental.attacks.{module}"
     config["scenario"] |= STOCK
     settings = settings | {"max_iter": 1, "learning_rate": 0.05, "batch_size": 1}
     config["attack"] |= {"module": module, "name": name, "kwargs": settings}
