@@ -51,9 +51,12 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
     assert run("apply data -o out --profile p.json --masks") == 0
     defended, (replacements,) = DistributionClamp(profile).explain(attacked.as_input()[None])
     assert np.array_equal(read_rgb(tmp_path / "out/a.png") / np.float32(255), defended[0, ..., :3])
-    original, dct, hsv, _ = np.hsplit(read_rgb(tmp_path / "out/masks/a.png"), 4)
+    original, dct, _, colour = np.hsplit(read_rgb(tmp_path / "out/masks/a.png"), 4)
     assert np.array_equal(original, attacked.rgb)
-    assert hsv[190:280, 60:150].mean() > 100
+    # Flagged in the frame as it came, though the defense has blacked the patch out by then.
+    rare = profile.constraints[2].flag(attacked.rgb, None)
+    assert rare[190:280, 60:150].mean() > 0.5
+    assert np.array_equal((colour == 255).all(axis=2)[40:, 1:], rare[40:, 1:])
     assert len(replacements[0].pixels) >= 90 * 90
     assert np.array_equal(np.flatnonzero((dct == 255).all(axis=2)), replacements[0].pixels)
 
