@@ -54,4 +54,4 @@ def profile():
 def detector():
     from armory_clamp.models.bundled import bundled_detector
 
-    return bundled_detector()
+    return bundled_detector(device_type="cpu")  # repeats are bit-identical only there
