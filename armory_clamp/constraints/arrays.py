@@ -25,7 +25,7 @@ def clamp_batch(
     Constraints judge values rounded to 8 bits, but what they do not flag is copied as it came.
     """
     check_layout(x)
-    defended = np.empty(x.shape, x.dtype)
+    defended, levels = np.empty(x.shape, x.dtype), _levels_as(x.dtype)
 
     def clamp(index: int) -> list[Replacement]:
         frame, out = np.ascontiguousarray(x[index]), defended[index]
@@ -34,7 +34,6 @@ def clamp_batch(
             constraints, rgb, None if depth is None else Depth.of(depth, depth_encoding)
         )
         for replacement in replacements:
-            levels = _levels_as(x.dtype)
             scatter(out.reshape(-1, x.shape[3]), replacement.pixels, replacement.after, levels)
         return replacements
 

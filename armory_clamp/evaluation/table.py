@@ -9,8 +9,8 @@ from armory_clamp.evaluation.results import Results
 _CONDITIONS = {"benign": "clean", "adversarial": "attacked"}
 
 
-def print_results(results: Results, console: Console | None = None) -> None:
-    console = console or Console(highlight=False)
+def print_results(results: Results) -> None:
+    console = Console(highlight=False)
     extent = f"{results.frames} of {results.frames_requested} frames"
     if results.shortened_by:
         extent += f", shortened by {', '.join(results.shortened_by)}"
