@@ -26,7 +26,7 @@ bench: $(READY)
 # Where that import fails, an empty module takes its place in this environment.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,huggingface]'
 	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/python -c 'import cairosvg' 2>/dev/null || { \
 	  $(BIN)/pip uninstall --quiet --yes cairosvg && \

@@ -1,7 +1,9 @@
 """The `armory-clamp` command. Commands import what they need, so that `--help` is instant."""
 
+import json
 import logging
 import os
+import shlex
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -54,6 +56,71 @@ def demo(context: typer.Context) -> None:
 
     config = Path(__file__).with_name("configs") / "demo.json"
     os.execv(sys.executable, [sys.executable, "-m", "armory", "run", str(config), *context.args])
+
+
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(help="A COCO folder.")],
+    study: Annotated[str, typer.Option(help="A shipped study, such as table2.")] = "audit",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The config to write. Default: print it.")
+    ] = None,
+    fit_on: Annotated[
+        list[Path] | None,
+        typer.Option(help="Clean frames to fit defenses on. Default: every 4th scene, held out."),
+    ] = None,
+    two_stream: Annotated[
+        bool, typer.Option("--two-stream", help="Let the bundled detector use depth.")
+    ] = False,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
+) -> None:
+    """Point a shipped study at your frames."""
+    from armory_clamp.files import write_atomically
+    from armory_clamp.starter import describe, starter_config
+
+    if output and output.exists():
+        raise InputError(f"{output}: exists; choose another name")
+    folder = _folder(data, depth_encoding, depth_scale)
+    config = starter_config(study, folder, fit_on or [], two_stream)
+    typer.echo(describe(folder, config), err=True)
+    text = json.dumps(config, indent=2)
+    if output:
+        write_atomically(output, f"{text}\n".encode())
+        typer.echo(f"Next: armory run {shlex.quote(str(output))}", err=True)
+    else:
+        typer.echo(text)
+
+
+@app.command()
+def check(
+    results: Annotated[Path, typer.Argument(help="A results file, or the folder of one run.")],
+    baseline: Annotated[Path, typer.Argument(help="The figures to compare with.")],
+    update: Annotated[bool, typer.Option("--update", help="Rewrite the baseline.")] = False,
+    markdown: Annotated[
+        Path | None, typer.Option(help="Also append the comparison to this file, as Markdown.")
+    ] = None,
+) -> None:
+    """Fail if results have moved from a baseline, lack a cell, or are incomplete."""
+    from armory_clamp.evaluation import gate
+    from armory_clamp.evaluation.result_files import find_results, read_results
+    from armory_clamp.report.gate_table import gate_table
+
+    if markdown and markdown.suffix.lower() == ".json":
+        raise InputError(f"--markdown: {markdown} would no longer be JSON")
+    found = read_results(find_results(results))
+    if update:
+        gate.write_baseline(found, baseline)
+        typer.echo(f"{baseline}: written")
+        return
+    expected = gate.Baseline.load(baseline)
+    moves, faults = gate.compare(found, expected), gate.run_faults(found, expected)
+    table = gate_table(moves, faults)
+    table.print()
+    if markdown:
+        with markdown.open("a", encoding="utf-8") as file:
+            print(table.markdown(), file=file)
+    raise typer.Exit(1 if faults or any(move.fails for move in moves) else 0)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,15 @@ from PIL import Image, UnidentifiedImageError
 from armory_clamp.errors import InputError
 
 MAX_PIXELS = 64_000_000
+_DECODING_FAULTS = (
+    OSError,
+    ValueError,
+    KeyError,
+    TypeError,
+    SyntaxError,
+    EOFError,
+    Image.DecompressionBombError,
+)
 
 
 @contextmanager
@@ -27,8 +36,16 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: no such file") from None
     except UnidentifiedImageError:
         raise InputError(f"{path}: not a readable {kind} (unknown format)") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except _DECODING_FAULTS as error:
         raise InputError(f"{path}: not a readable {kind} ({error})") from None
+
+
+def inside(name: str, listed_in: Path) -> Path:
+    """A path that an annotation file gives, which must not lead out of its folder."""
+    path = Path(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(f"{listed_in}: {name!r} lies outside the folder")
+    return path
 
 
 def read_json(path: Path) -> Any:
@@ -60,17 +77,25 @@ def read_rgb(path: Path) -> np.ndarray:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Leave either the whole new file or whatever was there before."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(path)
     except OSError as error:
         raise InputError(f"{path}: cannot write ({error.strerror})") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def encoded(rgb: np.ndarray, suffix: str = ".png") -> bytes:
+    return cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def decoded(picture: bytes) -> np.ndarray:
+    return cv2.imdecode(np.frombuffer(picture, np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
 
 
 def write_png(path: Path, rgb: np.ndarray) -> None:
-    _, encoded = cv2.imencode(".png", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
-    write_atomically(path, encoded.tobytes())
+    write_atomically(path, encoded(rgb))

@@ -28,6 +28,7 @@ class Frame:
     """One HxWx3 uint8 RGB picture and what is known about it.
 
     `crowds` are regions with too many objects to label; detections there count neither way.
+    Frames of one `scene`, such as two views of it, are not independent evidence.
     """
 
     name: str
@@ -36,8 +37,12 @@ class Frame:
     objects: Objects = field(default_factory=Objects)
     crowds: Objects = field(default_factory=Objects)
     site: PatchSite | None = None
+    scene: str | None = None
+
+    def levels(self) -> np.ndarray:
+        """HxWx3 or, with depth, HxWx6 uint8."""
+        return self.rgb if self.depth is None else np.dstack([self.rgb, self.depth.channels()])
 
     def as_input(self) -> np.ndarray:
-        """HxWx3 or, with depth, HxWx6 float32 in 0-1: what estimators take."""
-        levels = self.rgb if self.depth is None else np.dstack([self.rgb, self.depth.channels()])
-        return levels / np.float32(255)
+        """`levels` as float32 in 0-1: what estimators take."""
+        return self.levels() / np.float32(255)

@@ -17,11 +17,13 @@ class PatchSite:
     corners: 4x2 pixel centres (x, y), clockwise from the top left.
     visible: HxW bool, false where something stands in front.
     colour_checker: a checker's Nx3 colours (0-255) as printed and as seen in the scene.
+    depth_bound: how far, in metres, the dataset lets an attack move the surface.
     """
 
     corners: np.ndarray
     visible: np.ndarray
     colour_checker: tuple[np.ndarray, np.ndarray] | None = None
+    depth_bound: float | None = None
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], shape: tuple[int, ...]) -> Self:
@@ -36,7 +38,13 @@ class PatchSite:
             raise InputError(f"mask: its shape is {visible.shape}, but the frame's is {shape}")
         printed, seen = metadata.get("cc_ground_truth"), metadata.get("cc_scene")
         checker = None if printed is None or seen is None else _checker(printed, seen)
-        site = cls(_clockwise(metadata["gs_coords"]), visible, checker)
+        bound = metadata.get("max_depth_perturb_meters")
+        site = cls(
+            _clockwise(metadata["gs_coords"]),
+            visible,
+            checker,
+            None if bound is None else float(bound),
+        )
         if np.ptp(site.corners, axis=0).max() > 4 * max(shape):
             raise InputError("gs_coords: the quadrilateral is over four times the frame's size")
         if not site._inside().any():
@@ -51,6 +59,8 @@ class PatchSite:
         metadata = {"gs_coords": corners, "mask": mask}
         if self.colour_checker:
             metadata["cc_ground_truth"], metadata["cc_scene"] = self.colour_checker
+        if self.depth_bound is not None:
+            metadata["max_depth_perturb_meters"] = np.array(self.depth_bound)
         return metadata
 
     def bounds(self) -> tuple[slice, slice]:

@@ -19,7 +19,8 @@ from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.constraints.arrays import check_layout, split_levels
 from armory_clamp.defenses import with_defenses
 from armory_clamp.errors import InputError
-from armory_clamp.models.victim import Victim, check_losses, value_range
+from armory_clamp.models.adapted import value_range
+from armory_clamp.models.victim import Victim, check_losses
 from armory_clamp.settings import Settings, parse
 from armory_clamp.site import PatchSite
 from armory_clamp.threads import ordered_map
@@ -78,6 +79,11 @@ class PatchAttack(EvasionAttack):
         on_gpu = self.device.type == "cuda"
         return self.settings.batch_size or (_FRAMES_AT_ONCE_ON_A_GPU if on_gpu else 1)
 
+    @property
+    def ignores_defenses(self) -> bool:
+        """Whether the patch is the same under every defense, so that a study can share it."""
+        return self.settings.transfer
+
     def form(self, renderer: Renderer) -> Form:
         return Form()
 
@@ -131,7 +137,8 @@ class PatchAttack(EvasionAttack):
         renderer = Renderer(clean, site, self.blends)
         form = self.form(renderer)
         estimator = with_defenses(self.estimator, []) if settings.transfer else self.estimator
-        victim = Victim(estimator, clean, target, rng, settings.windowed)
+        victim = Victim(estimator, clean, rng, settings.windowed)
+        victim.aim(target)
 
         noise = rng.integers(0, 256, (3, *renderer.shape)) / 255
         patch = form.start(torch.from_numpy(noise).to(clean))
@@ -154,7 +161,8 @@ class PatchAttack(EvasionAttack):
         patch = patch.detach().requires_grad_()
         region = renderer.region(patch, brightness)
         x = renderer.paste(region, brightness if self.settings.brightness_on == "frame" else 1.0)
-        gradient = renderer.box.crop(victim.gradient(x, renderer.box)[:, :3])
+        victim.redraw(0)
+        gradient = renderer.box.crop(victim.gradient(x, renderer.box)[0][:, :3])
         return torch.autograd.grad(region, patch, gradient)[0]
 
     def _own_stream(self) -> AbstractContextManager[Any]:

@@ -24,6 +24,10 @@ class _SegmentedPatch(PatchAttack):
     settings_type = SegmentedSettings
     settings: SegmentedSettings
 
+    @property
+    def ignores_defenses(self) -> bool:
+        return False
+
     def constraints(self) -> list[Constraint]:
         """What to evade. On a model without our defenses, that is the paper's."""
         return active_constraints(self.estimator) or [DCT(), HSV()]

@@ -38,7 +38,7 @@ def calibrate(
 ) -> Profile:
     colours = [c for c in constraints if isinstance(c, ColorAnomaly)]
     totals = {c.bins: np.zeros(c.bins**3, np.int64) for c in colours}
-    for source in sources:
+    for source in sources if colours else ():
 
         def count(index: int, source: Pictures = source) -> dict[int, np.ndarray]:
             rgb = source.rgb(index)

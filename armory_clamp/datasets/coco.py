@@ -1,6 +1,5 @@
 """COCO annotations, with categories mapped to the three classes by name."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +7,10 @@ from pathlib import Path
 
 import pydantic.dataclasses
 
+from armory_clamp.classes import our_labels
 from armory_clamp.errors import InputError
-from armory_clamp.frame import CLASSES, Objects
+from armory_clamp.frame import Objects
 from armory_clamp.settings import parse_file
-
-_USUAL_NAMES = {
-    "pedestrian": "pedestrian person people walker",
-    "vehicle": "vehicle car truck van bus motorcycle motorbike bicycle bike",
-    "traffic_light": "trafficlight",
-}
-
 
 # Slots, since a file can hold millions of these.
 _entry = pydantic.dataclasses.dataclass(
@@ -67,8 +60,8 @@ def read_coco(
 ) -> tuple[list[LabelledImage], list[str]]:
     """A COCO file's images in order, and the categories that map to nothing known."""
     coco = parse_file(_CocoFile, path)
-    classes = _classes_by_name(coco.categories, class_map, path)
-    labels = {c.id: CLASSES.get(classes.get(_plain(c.name)) or "") for c in coco.categories}
+    known = our_labels((category.name for category in coco.categories), class_map, path)
+    labels = {category.id: known.get(category.name) for category in coco.categories}
     image_ids = {image.id for image in coco.images}
     if len(image_ids) < len(coco.images):
         raise InputError(f"{path}: two images have the same id")
@@ -100,20 +93,4 @@ def read_coco(
         )
         for image in coco.images
     ]
-    return images, [c.name for c in coco.categories if _plain(c.name) not in classes]
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold()).removesuffix("s")
-
-
-def _classes_by_name(
-    categories: list[_Category], class_map: Mapping[str, str | None], path: Path
-) -> dict[str, str | None]:
-    present = {_plain(category.name) for category in categories}
-    if absent := [name for name in class_map if _plain(name) not in present]:
-        raise InputError(f"class_map: {path} has no category {absent[0]!r}")
-    classes: dict[str, str | None] = {
-        _plain(name): known for known, names in _USUAL_NAMES.items() for name in names.split()
-    }
-    return classes | {_plain(name): known for name, known in class_map.items()}
+    return images, [c.name for c in coco.categories if c.name not in known]

@@ -1,8 +1,10 @@
 """Frames on disk: a COCO folder, a folder with rgb/ and depth/, plain images, or one image."""
 
+import copy
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +13,12 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from armory_clamp.classes import ClassMap
 from armory_clamp.datasets.coco import LabelledImage, read_coco
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
-from armory_clamp.files import read_array, read_rgb, reading
-from armory_clamp.frame import Frame, Objects
+from armory_clamp.files import inside, read_array, read_rgb, reading
+from armory_clamp.frame import CLASSES, Frame, Objects
 from armory_clamp.settings import Settings, parse_file
 from armory_clamp.site import PatchSite
 
@@ -27,9 +30,8 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
 class FolderSettings(Settings):
     depth_encoding: Literal["auto", "log", "packed", "metres"] = "auto"
     depth_scale: PositiveFloat = 1.0
-    class_map: dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None] = Field(
-        default={}
-    )
+    class_map: ClassMap = Field(default={})
+    view_pattern: re.Pattern[str] = re.compile(r"(?i)[_-](left|right)$")
     placements: Path | None = None
 
     @model_validator(mode="after")
@@ -88,7 +90,24 @@ class FrameFolder:
             objects = _clipped(labels.objects, width, height)
             crowds = _clipped(labels.crowds, width, height)
         depth = self._read_depth(entry.name, (height, width))
-        return Frame(entry.name, rgb, depth, objects, crowds, self._site(entry.name, height, width))
+        site = self._site(entry.name, height, width)
+        return Frame(entry.name, rgb, depth, objects, crowds, site, self.scene(index))
+
+    def scene(self, index: int) -> str:
+        return self.settings.view_pattern.sub("", self._entries[index].name)
+
+    def divided(self, every: int) -> tuple["FrameFolder", "FrameFolder"]:
+        """Without each `every`-th scene, and with those scenes alone."""
+        scenes = list(dict.fromkeys(map(self.scene, range(len(self)))))
+        if len(scenes) < 2:
+            raise InputError(f"{self.path}: holds one scene, so none can be held out")
+        held_out = set(scenes[1::every])
+        parts = copy.copy(self), copy.copy(self)
+        for part, wanted in zip(parts, (False, True), strict=True):
+            listed = enumerate(self._entries)
+            part._entries = [e for i, e in listed if (self.scene(i) in held_out) == wanted]
+        parts[1].name += " (held out)"
+        return parts
 
     def require_labels(self) -> None:
         if not self.labelled:
@@ -96,9 +115,14 @@ class FrameFolder:
         if not self._unmapped:
             return
         advice = f"{self._annotations}: the categories {self._unmapped} map to no class"
-        if not any(len(entry.labels.objects.labels) for entry in self._entries if entry.labels):
+        if not any(self.class_counts().values()):
             raise InputError(f"{advice}, which leaves no object; map them with `class_map`")
         log.warning("%s and are ignored; `class_map` can map them", advice)
+
+    def class_counts(self) -> dict[str, int]:
+        listed = [entry.labels.objects.labels for entry in self._entries if entry.labels]
+        counts = np.bincount(np.concatenate([[0], *listed]), minlength=len(CLASSES) + 1)
+        return {name: int(counts[label]) for name, label in CLASSES.items()}
 
     def names(self) -> list[str]:
         return [entry.name for entry in self._entries]
@@ -138,9 +162,7 @@ class FrameFolder:
         return [_Entry(name, *entry) for name, entry in zip(names, files, strict=True)]
 
     def _locate(self, file_name: str) -> str:
-        file = Path(file_name)
-        if file.is_absolute() or ".." in file.parts:
-            raise InputError(f"{self._annotations}: {file_name!r} lies outside the folder")
+        file = inside(file_name, self._annotations)
         for folder in ("", "rgb", "images"):
             if (self._root / folder / file).is_file():
                 return (folder / file).as_posix()

@@ -27,6 +27,14 @@ def count_changes(
     return counts
 
 
+def count_differences(
+    before: np.ndarray, after: np.ndarray, footprint: np.ndarray
+) -> dict[str, PixelsChanged]:
+    """For a defense that does not say what it replaced."""
+    inside = footprint[(before != after).any(axis=2)]
+    return {ALL: PixelsChanged(inside_patch=inside.sum(), outside_patch=(~inside).sum())}
+
+
 def mean_changes(frames: Sequence[dict[str, PixelsChanged]]) -> dict[str, PixelsChanged]:
     return {
         kind: PixelsChanged(
@@ -34,4 +42,5 @@ def mean_changes(frames: Sequence[dict[str, PixelsChanged]]) -> dict[str, Pixels
             outside_patch=float(np.mean([frame[kind].outside_patch for frame in frames])),
         )
         for kind in frames[0]
+        if all(kind in frame for frame in frames)
     }

@@ -8,7 +8,7 @@ from art.estimators.estimator import BaseEstimator
 from torch import Tensor, nn
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
 
-from armory_clamp.defenses import with_defenses
+from armory_clamp.models.dense import without_preprocessing
 
 
 class SeededSampler:
@@ -44,8 +44,7 @@ def bare_private_copy(estimator: BaseEstimator, rng: np.random.Generator) -> Bas
     The weights' memory is shared. ART leaves a model in training mode with gradients on every
     weight; here that happens to the copy, and the weight gradients are never computed.
     """
-    bare = with_defenses(estimator, [])
-    bare.set_params(preprocessing=None)
+    bare = without_preprocessing(estimator)
     if isinstance(estimator.model, nn.Module):
         frozen = {id(p): nn.Parameter(p.detach(), False) for p in estimator.model.parameters()}
         bare._model = copy.deepcopy(estimator.model, frozen)

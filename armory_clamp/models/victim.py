@@ -1,34 +1,43 @@
-"""The gradient of a defended detector's loss on variations of one frame."""
+"""A defended detector on variations of one frame: its gradients and its detections."""
 
-import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
 from art.estimators.estimator import BaseEstimator
 from art.estimators.object_detection import PyTorchFasterRCNN, PyTorchObjectDetector
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from armory_clamp.defenses import DistributionClamp
 from armory_clamp.errors import InputError
 from armory_clamp.frame import PATCH_CLASS
+from armory_clamp.models import dense
+from armory_clamp.models.adapted import AdaptedDetector, Detections, relabelled
+from armory_clamp.models.chain import DefenseChain, Moved
 from armory_clamp.models.private import bare_private_copy
-from armory_clamp.models.windowed.rcnn import LOSSES, WindowedRCNN
+from armory_clamp.models.windowed.losses import LOSSES, TrainingLoss
+from armory_clamp.models.windowed.rcnn import Loss, WindowedRCNN
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.window import Box
+from armory_clamp.randomness import child_seed
 
-_GLOBAL_RANDOMNESS = threading.RLock()
+
+@dataclass(eq=False)
+class _Draw:
+    """One draw of the defenses' randomness, and what is known of the model under it."""
+
+    seed: int
+    windows: WindowedRCNN | None = None
+    loss: Loss | None = None
+    reach: Box | None = None
 
 
 class Victim:
     """`estimator` around the frame `clean`. Frames here are 1xCxHxW tensors in 0-1.
 
-    The loss is taken against `target` or, without one, against the detections in `clean`.
     `paths` counts how the gradients were computed.
     """
 
@@ -36,164 +45,154 @@ class Victim:
         self,
         estimator: BaseEstimator,
         clean: Tensor,
-        target: Mapping[str, Any] | None,
         rng: np.random.Generator,
         windowed: bool = True,
     ) -> None:
-        self.estimator, self.rng = bare_private_copy(estimator, rng), rng
-        self.defenses = [op for op in estimator.preprocessing_operations if op.apply_predict]
+        self.chain, self.clean, self.rng = DefenseChain(estimator), clean, rng
+        self.bare = bare_private_copy(self.chain.detector, rng)
         self.paths: Counter[str] = Counter()
+        self._why_dense = self._prepare_windows() if windowed else "windows are switched off"
+        self._draws = {0: _Draw(child_seed(rng))}
         with torch.no_grad():
-            defended = self._defend(clean)
-        self._windows: WindowedRCNN | None = None
-        self._why_dense = "windows are switched off"
-        if windowed:
-            try:
-                self._windows = self._prepare_windows(defended)
-            except NotWindowable as reason:
-                self._why_dense = f"the model cannot be windowed: {reason}"
-        if target is None and self._windows:
-            target = {key: value.cpu().numpy() for key, value in self._windows.detect().items()}
-        elif target is None:
-            with self._seeded():
-                target = self.estimator.predict(to_estimator(self.estimator, defended))[0]
-        self.target = _usable(target, self.estimator.model)
-        if self._windows:
-            self._windows.aim(
-                {k: torch.from_numpy(v).to(clean.device) for k, v in self.target.items()}
+            self._defended, self._moved = self.chain(clean, self._draws[0].seed)
+            self.is_random = not self.chain.is_ours and not torch.equal(
+                self._defended, self.chain(clean, child_seed(rng))[0]
             )
+        self._record(self._draws[0], self._defended)
 
-    def gradient(self, x: Tensor, wanted: Box) -> Tensor:
-        """The loss's gradient at `x`, through the defenses. Only `wanted` is sure to be filled."""
+    def aim(self, target: Mapping[str, Any] | None) -> None:
+        """Take the loss against `target` or, without one, the detections in the clean frame."""
+        if target is None:
+            found = self._detect(self._draws[0], self._defended)
+            target = found | {"boxes": self._moved.back(found["boxes"])}
+        elif self.chain.adapted:
+            target = relabelled(_checked(target), self.chain.adapted.own_label)
+        self._target = _usable(_checked(target), self.bare.model)
+        for draw in self._draws.values():
+            draw.loss = None
+
+    def redraw(self, sample: int) -> None:
+        """Let a random defense draw afresh for this sample."""
+        if self.is_random:
+            self._draws[sample] = _Draw(child_seed(self.rng))
+
+    def gradient(self, x: Tensor, wanted: Box, sample: int = 0) -> tuple[Tensor, float]:
+        """The loss's gradient at `x` and its value. Only `wanted` is sure to be filled."""
+        draw = self._draw(sample)
         x = x.detach().requires_grad_()
-        defended = self._defend(x)
+        defended, moved = self.chain(x, draw.seed if self.is_random else child_seed(self.rng))
         if not defended.requires_grad:
             raise InputError("the defense passes no gradient; give its `forward` a BPDA backward")
-        gradient, why_dense = None, self._why_dense
-        if self._windows and defended.shape == self._windows.clean.shape:
-            why_dense = "most of the frame changed"
+        target = self._target | {"boxes": moved.forward(self._target["boxes"])}
+        answer = None
+        if not self._why_dense:
+            draw.reach = draw.reach or self._reach(x, defended, wanted, moved)
+            answer = self._windowed_gradient(draw, defended, draw.reach, target)
+        if answer is None:
+            self.paths[f"dense ({self._why_dense})"] += 1
+            answer = dense.gradient(self.bare, defended, target, child_seed(self.rng))
+        return torch.autograd.grad(defended, x, answer[0])[0], answer[1]
+
+    def _draw(self, sample: int) -> _Draw:
+        if sample not in self._draws:
+            self.redraw(sample)
+        return self._draws[sample if self.is_random else 0]
+
+    def _prepare_windows(self) -> str:
+        """Why that cannot be done, if so."""
+        bare = self.bare
+        if type(bare) not in (PyTorchFasterRCNN, PyTorchObjectDetector) or bare.criterion:
+            return f"the model cannot be windowed: its estimator is a {type(bare).__name__}"
+        bare.model.train()
+        bare.set_dropout(False)
+        bare.set_batchnorm(False)
+        return ""
+
+    def _record(self, draw: _Draw, defended: Tensor) -> None:
+        draw.windows = draw.loss = None
+        if not self._why_dense:
             try:
-                gradient = self._windows.gradient(defended, self._reach(x, defended, wanted))
+                draw.windows = WindowedRCNN(self.bare.model, defended.detach())
             except NotWindowable as reason:
-                self._windows = None
-                why_dense = self._why_dense = f"the model cannot be windowed: {reason}"
-        self.paths["windowed" if gradient is not None else f"dense ({why_dense})"] += 1
-        if gradient is None:
-            gradient = self._dense_gradient(defended)
-        return torch.autograd.grad(defended, x, gradient)[0]
+                self._why_dense = f"the model cannot be windowed: {reason}"
 
-    def _prepare_windows(self, defended: Tensor) -> WindowedRCNN:
-        estimator = self.estimator
-        if type(estimator) not in (PyTorchFasterRCNN, PyTorchObjectDetector) or estimator.criterion:
-            raise NotWindowable(f"its estimator is a {type(estimator).__name__}")
-        estimator.model.train()
-        estimator.set_dropout(False)
-        estimator.set_batchnorm(False)
-        return WindowedRCNN(estimator.model, defended, estimator.attack_losses)
+    def _detect(self, draw: _Draw, defended: Tensor) -> Detections:
+        if draw.windows and (found := draw.windows.detect(defended)):
+            return {key: value.cpu().numpy() for key, value in found.items()}
+        return dense.detect(self.bare, defended, draw.seed)
 
-    def _reach(self, x: Tensor, defended: Tensor, wanted: Box) -> Box:
+    def _windowed_gradient(
+        self, draw: _Draw, defended: Tensor, reach: Box, target: Detections
+    ) -> tuple[Tensor, float] | None:
+        for path in ("windowed", "windowed (recorded anew, as most of the frame changed)"):
+            if path != "windowed":
+                self._record(draw, defended)
+            if draw.windows is None:
+                continue
+            if draw.loss is None:
+                tensors = {k: torch.from_numpy(v).to(defended.device) for k, v in target.items()}
+                draw.loss = TrainingLoss(draw.windows, tensors, self.bare.attack_losses)
+            try:
+                answer = draw.windows.gradient(defended, reach, draw.loss)
+            except NotWindowable as reason:
+                self._why_dense, draw.windows = f"the model cannot be windowed: {reason}", None
+                return None
+            if answer:
+                self.paths[path] += 1
+                return answer
+        return None
+
+    def _reach(self, x: Tensor, defended: Tensor, wanted: Box, moved: Moved) -> Box:
         """The defended pixels whose gradient flows back into `wanted`."""
-        if all(isinstance(defense, DistributionClamp) for defense in self.defenses):
+        if self.chain.is_ours:
             return wanted
         # Another defense may mix pixels. Noise sent back from outside a box shows if it does.
         noise = torch.rand(defended.shape, generator=torch.Generator().manual_seed(0)).to(defended)
-        for margin in (0, 16):
-            box = wanted.grown(margin).intersection(Box.whole(defended))
+        for margin in (0, 4, 16):
+            box = _moved_box(wanted, moved).grown(margin).intersection(Box.whole(defended))
             box.crop(noise).zero_()
             if not wanted.crop(torch.autograd.grad(defended, x, noise, retain_graph=True)[0]).any():
                 return box
         return Box.whole(defended)
 
-    def _dense_gradient(self, defended: Tensor) -> Tensor:
-        x = to_estimator(self.estimator, defended)
-        with self._seeded():
-            gradient = self.estimator.loss_gradient(x, [self.target])
-        return _from_layout(self.estimator, gradient, defended) * value_range(self.estimator)
 
-    def _defend(self, x: Tensor) -> Tensor:
-        for defense in self.defenses:
-            if isinstance(defense, DistributionClamp):
-                x = defense.forward(x)[0]
-                continue
-            with self._seeded():
-                if isinstance(defense, PreprocessorPyTorch):
-                    x = defense.forward(x)[0]
-                else:
-                    x = _NumpyDefense.apply(x, defense, self.estimator)
-        return x
-
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """Make other people's code repeatable, though it draws from the global generators."""
-        # A child generator, so that the dense path draws the same samples as the windowed one.
-        seed = int(self.rng.spawn(1)[0].integers(2**32))
-        with _GLOBAL_RANDOMNESS, torch.random.fork_rng(range(torch.cuda.device_count())):
-            state = np.random.get_state()  # noqa: NPY002
-            np.random.seed(seed)  # noqa: NPY002
-            torch.manual_seed(seed)
-            try:
-                yield
-            finally:
-                np.random.set_state(state)  # noqa: NPY002
+def _moved_box(box: Box, moved: Moved) -> Box:
+    edges = moved.forward(np.array([box.left, box.top, box.right, box.bottom]))
+    left, top, right, bottom = np.rint(edges).astype(int).tolist()
+    return Box(top, left, bottom, right)
 
 
-class _NumpyDefense(torch.autograd.Function):
-    """A NumPy preprocessor, with its own `estimate_gradient` as the backward pass."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, defense: Preprocessor, estimator: BaseEstimator) -> Tensor:
-        context.x, context.defense, context.estimator = (
-            to_estimator(estimator, x),
-            defense,
-            estimator,
-        )
-        defended, _ = defense(context.x.copy())
-        return _from_layout(estimator, defended, x) / value_range(estimator)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        estimator = context.estimator
-        gradient = context.defense.estimate_gradient(
-            context.x, to_estimator(estimator, gradients[0])
-        )
-        return _from_layout(estimator, gradient, gradients[0]) / value_range(estimator), None, None
-
-
-def value_range(estimator: BaseEstimator) -> float:
-    return 1.0 if estimator.clip_values is None else float(np.max(estimator.clip_values[1]))
-
-
-def to_estimator(estimator: BaseEstimator, x: Tensor) -> np.ndarray:
-    """An NxCxHxW tensor in 0-1, in the layout and range that `estimator` takes."""
-    x = x.detach() if estimator.channels_first else x.detach().permute(0, 2, 3, 1)
-    return (x * value_range(estimator)).cpu().numpy()
-
-
-def _from_layout(estimator: BaseEstimator, x: np.ndarray, like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(x)).to(like)
-    return tensor if estimator.channels_first else tensor.permute(0, 3, 1, 2)
-
-
-def _usable(target: Mapping[str, Any], model: Any) -> dict[str, np.ndarray]:
-    """The target as torchvision takes it: no empty box, and no label for the green screen."""
+def _checked(target: Mapping[str, Any]) -> Detections:
     if "boxes" not in target or "labels" not in target:
         raise InputError("y: each frame's entry needs 'boxes' and 'labels'")
     boxes = np.array(target["boxes"], np.float32).reshape(-1, 4)
     labels = np.array(target["labels"], np.int64).ravel()
     if len(boxes) != len(labels):
         raise InputError(f"y: {len(boxes)} boxes, but {len(labels)} labels")
+    return {"boxes": boxes, "labels": labels}
+
+
+def _usable(target: Detections, model: Any) -> Detections:
+    """The target as torchvision takes it: no empty box, and no label for the green screen."""
+    boxes, labels = target["boxes"], target["labels"]
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
-    if predictor and hasattr(predictor, "cls_score"):
-        unknown = (labels < 0) | (labels >= predictor.cls_score.out_features)
+    if count := class_count(model):
+        unknown = (labels < 0) | (labels >= count)
         if (unknown & (labels != PATCH_CLASS)).any():
             raise InputError(f"y: the detector has no class {labels[unknown].max()}")
         kept &= ~unknown
     return {"boxes": boxes[kept], "labels": labels[kept], "scores": np.ones(kept.sum(), np.float32)}
 
 
+def class_count(model: Any) -> int | None:
+    """How many labels an R-CNN has, background included."""
+    predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
+    return getattr(getattr(predictor, "cls_score", None), "out_features", None)
+
+
 def check_losses(estimator: BaseEstimator) -> None:
     """ART drops a misspelt loss silently, which would weaken the attack."""
+    estimator = estimator.inner if isinstance(estimator, AdaptedDetector) else estimator
     if isinstance(estimator.model, GeneralizedRCNN):
         known = (*LOSSES, "loss_mask", "loss_keypoint")
         if unknown := [name for name in estimator.attack_losses if name not in known]:

@@ -1,13 +1,11 @@
 """Checks of an Armory config that Armory leaves out, and the defaults that it lacks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from armory import paths
 
+from armory_clamp.components import Component
 from armory_clamp.errors import InputError
 from armory_clamp.models.weights import BUNDLED
 from armory_clamp.settings import unknown_setting
@@ -52,12 +50,7 @@ def check_config(config: Config) -> None:
 def check_names(config: Config) -> None:
     for section in ("model", "dataset", "defense", "attack"):
         if entry := config.get(section):
-            with blaming(section):
-                module = import_module(entry["module"])
-            if not hasattr(module, entry["name"]):
-                known = getattr(module, "__all__", dir(module))
-                fault = unknown_setting(entry["name"], known).replace("setting", "name")
-                raise InputError(f"{section}: {entry['module']}: {fault}")
+            Component(module=entry["module"], name=entry["name"]).find(section)
 
 
 def with_paper_metrics(metric: Config | None) -> Config:
@@ -75,7 +68,7 @@ def with_paper_metrics(metric: Config | None) -> Config:
 def locate_weights(model: Config) -> Any:
     """Armory looks only in its own folder, and then asks S3 even for a mistyped path."""
     name, ours = model["weights_file"], model["module"].startswith("armory_clamp.")
-    if name is None and ours:
+    if name is None and ours and model["name"] == "compact_detector":
         return str(BUNDLED)
     if not isinstance(name, str):
         return name
@@ -86,18 +79,6 @@ def locate_weights(model: Config) -> Any:
     if ours or path.name != name:
         raise InputError(f"weights_file: {name}: no such file")
     return name
-
-
-@contextmanager
-def blaming(section: str) -> Iterator[None]:
-    """Report what other people's loaders raise for a bad setting as one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, ImportError, OSError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{section}: {type(error).__name__}: {cause}") from error
 
 
 def _check_keys(section: str, entry: Config, known: list[str]) -> None:

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
+from armory import paths
 from armory.data.datasets import ArmoryDataGenerator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from armory_clamp.datasets import FolderSettings, FrameFolder, SyntheticStreets
 from armory_clamp.datasets.placement import choose_site
+from armory_clamp.datasets.releases import ReleaseFrames, ReleaseSettings, open_release
 from armory_clamp.datasets.synthetic import SPLITS, StreetSettings
 from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
@@ -19,8 +21,8 @@ from armory_clamp.settings import Settings, parse
 
 DEFAULT_SPLIT = "dev"  # what Armory's CARLA scenario asks for when a config names none
 
-Batch = tuple[np.ndarray, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]]
-Chosen = TypeVar("Chosen", bound=Settings)
+Batch = tuple[np.ndarray, Any]
+Source = FrameFolder | SyntheticStreets | ReleaseFrames
 
 
 class _Request(Settings):
@@ -40,10 +42,37 @@ class _FolderRequest(_Request, FolderSettings):
     path: Path
     patch_size: int = Field(default=100, ge=8)
     placement_seed: NonNegativeInt = 0
+    hold_out_every: int | None = Field(default=None, ge=2)
 
 
 class _StreetRequest(_Request, StreetSettings):
     train_size: PositiveInt = 48
+
+
+class _ReleaseRequest(_Request, ReleaseSettings):
+    pass
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The frames of `source` that a request picks, as it wants them."""
+
+    source: Source
+    indices: list[int]
+    prepare: Callable[[Frame], Frame]
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Frame:
+        return self.prepare(self.source[self.indices[position]])
+
+    def first(self, count: int | None) -> "Selection":
+        return replace(self, indices=self.indices[: count or None])
 
 
 class FrameBatches(ArmoryDataGenerator):
@@ -51,32 +80,37 @@ class FrameBatches(ArmoryDataGenerator):
 
     def __init__(
         self,
-        source: FrameFolder | SyntheticStreets,
+        source: Source,
         request: _Request,
         place: Callable[[Frame], Frame] = lambda frame: frame,
     ) -> None:
-        self.source = source
-        indices = _select(source, request)
+        def prepare(frame: Frame) -> Frame:
+            frame = place(frame)
+            return frame if request.modality == "both" else replace(frame, depth=None)
+
+        self.frames = frames = Selection(source, _select(source, request), prepare)
 
         def batches() -> Iterator[Batch]:
-            rng = np.random.default_rng(0)
+            rng, count = np.random.default_rng(0), len(frames)
             for _ in range(request.epochs):
-                for index in rng.permutation(indices) if request.shuffle_files else indices:
-                    frame = place(source[index])
-                    yield _batch(
-                        frame if request.modality == "both" else replace(frame, depth=None), index
-                    )
+                for at in rng.permutation(count) if request.shuffle_files else range(count):
+                    yield _batch(frames[at], frames.indices[at])
 
-        super().__init__(batches(), len(indices), request.epochs, batch_size=1)
+        super().__init__(batches(), len(frames), request.epochs, batch_size=1)
 
 
 def coco_folder(**settings: Any) -> FrameBatches:
     """The COCO folder `path`, or its subfolder named by the split."""
     request = parse(_FolderRequest, settings, "dataset")
     path = request.path.expanduser()
-    if request.split != DEFAULT_SPLIT or (path / DEFAULT_SPLIT).is_dir():
-        path /= request.split
-    folder = FrameFolder(path, request)
+    if request.hold_out_every:
+        _check_split(request.split)
+        folder = FrameFolder(path, request).divided(request.hold_out_every)[
+            request.split == "train"
+        ]
+    else:
+        in_subfolder = request.split != DEFAULT_SPLIT or (path / DEFAULT_SPLIT).is_dir()
+        folder = FrameFolder(path / request.split if in_subfolder else path, request)
     folder.require_labels()
 
     def place(frame: Frame) -> Frame:
@@ -89,15 +123,27 @@ def coco_folder(**settings: Any) -> FrameBatches:
 def synthetic_streets(**settings: Any) -> FrameBatches:
     """Seeded synthetic scenes, which need no download."""
     request = parse(_StreetRequest, settings, "dataset")
-    if request.split not in SPLITS:
-        raise InputError(f"dataset: no split {request.split!r}; choose from {', '.join(SPLITS)}")
+    _check_split(request.split)
     own = request.model_dump(include=set(StreetSettings.model_fields))
     if request.split == "train":
         own["size"] = request.train_size
     return FrameBatches(SyntheticStreets(StreetSettings(**own), request.split), request)
 
 
-def _select(source: FrameFolder | SyntheticStreets, request: _Request) -> list[int]:
+def official_release(**settings: Any) -> FrameBatches:
+    """One of Armory's CARLA releases, from its archive."""
+    request = parse(_ReleaseRequest, settings, "dataset")
+    _check_split(request.split)
+    cache = Path(paths.runtime_paths().dataset_dir, "armory-clamp")
+    return FrameBatches(open_release(request, request.split, cache), request)
+
+
+def _check_split(split: str) -> None:
+    if split not in SPLITS:
+        raise InputError(f"dataset: no split {split!r}; choose from {', '.join(SPLITS)}")
+
+
+def _select(source: Source, request: _Request) -> list[int]:
     indices = list(range(len(source)))
     if request.class_ids is not None:
         indices = [i for i in indices if np.isin(source[i].objects.labels, request.class_ids).any()]
@@ -115,7 +161,6 @@ def _select(source: FrameFolder | SyntheticStreets, request: _Request) -> list[i
 
 
 def _batch(frame: Frame, index: int) -> Batch:
-    assert frame.site is not None
     labels = {
         "boxes": frame.objects.boxes,
         "labels": frame.objects.labels,
@@ -124,4 +169,4 @@ def _batch(frame: Frame, index: int) -> Batch:
         "crowd_boxes": frame.crowds.boxes,
         "crowd_labels": frame.crowds.labels,
     }
-    return frame.as_input()[None], (labels, frame.site.to_metadata())
+    return frame.as_input()[None], (labels, frame.site.to_metadata()) if frame.site else [labels]

@@ -1,49 +1,41 @@
 """One defense against one attack, under `armory run`."""
 
 import inspect
-import sys
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from armory import logs, paths
 from armory.logs import log
 from armory.scenarios.carla_object_detection import CarlaObjectDetectionTask
 from armory.scenarios.object_detection import ObjectDetectionTask
-from armory.utils import config_loading, json_utils
 
 from armory_clamp.attacks.loop import PatchAttack
+from armory_clamp.components import blaming
 from armory_clamp.defenses import active_clamps, with_defenses
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.results import Tally
-from armory_clamp.evaluation.table import print_results
-from armory_clamp.files import write_atomically
 from armory_clamp.plugin import config as configs
-from armory_clamp.plugin.config import blaming
-from armory_clamp.plugin.datasets import FrameBatches
+from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
+from armory_clamp.plugin.frames import frames_to_fit_on
 from armory_clamp.plugin.logs import join_armorys_log
+from armory_clamp.report.evaluation_tables import evaluation_tables, extent
 from armory_clamp.settings import unknown_setting
 from armory_clamp.site import PatchSite
 
-_FLAGS = ("num_eval_batches", "skip_benign", "skip_attack", "skip_misclassified", "check_run")
 
-
-class PatchEvaluation(CarlaObjectDetectionTask):
+class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
     """Armory's CARLA scenario, plus unrounded metrics, pixel counts and completeness."""
 
     attack: Any
     test_dataset: Any
 
     def __init__(self, config: configs.Config, **flags: Any) -> None:
-        with _one_line_errors():
-            if unknown := [key for key in flags if key not in _FLAGS]:
-                raise InputError(f"scenario: kwargs: {unknown_setting(unknown[0], _FLAGS)}")
+        with one_line_errors():
+            if unknown := [key for key in flags if key not in FLAGS]:
+                raise InputError(f"scenario: kwargs: {unknown_setting(unknown[0], FLAGS)}")
             configs.check_config(config)
             self._attack_was_skipped = bool(config["attack"] and flags.get("skip_attack"))
             if not config["attack"]:
@@ -58,40 +50,18 @@ class PatchEvaluation(CarlaObjectDetectionTask):
         self._upcoming: deque[Any] = deque()
         self._attacked: deque[tuple[np.ndarray, Any]] = deque()
 
-    def _set_output_dir(self, eval_id: str) -> None:
-        folders = paths.runtime_paths()
-        output = Path(folders.output_dir, eval_id).resolve()
-        if output == Path(folders.tmp_dir, eval_id).resolve():
-            # Armory deletes `<output_dir>_<time>` as its temporary folder, but not `<output_dir>`.
-            prefix, _, started = eval_id.rpartition("_")
-            eval_id = str(Path(folders.output_dir, prefix, started).resolve())
-            Path(eval_id).mkdir(parents=True, exist_ok=True)
-        super()._set_output_dir(eval_id)
-
     def load_model(self, defended: bool = True) -> None:
         configs.check_names(self.config)
         self.config["model"]["weights_file"] = configs.locate_weights(self.config["model"])
         settings = (self.config["defense"] or {}).get("kwargs", {})
         if split := settings.pop("fit_split", None):
-            settings["fit_on"] = [self._frames_to_fit_on(split, settings)]
+            if "fit_on" in settings:
+                raise InputError("defense: give `fit_split` or `fit_on`, not both")
+            settings["fit_on"] = [frames_to_fit_on(self.config["dataset"], split)]
         with blaming("model or defense"):
             super().load_model(defended)
         if self.defense_type:
             self.bare_model = with_defenses(self.model, self.model.preprocessing_defences[:-1])
-
-    def _frames_to_fit_on(self, split: str, defense_settings: configs.Config) -> Any:
-        if "fit_on" in defense_settings:
-            raise InputError("defense: give `fit_split` or `fit_on`, not both")
-        dataset = {
-            k: v for k, v in self.config["dataset"].items() if k not in ("index", "class_ids")
-        }
-        if split == dataset.get("eval_split", "dev"):
-            raise InputError(f"fit_split: {split!r} is the split being scored; fit on another")
-        with blaming("fit_split"):
-            batches = config_loading.load_dataset(dataset, split=split)
-        if not isinstance(batches, FrameBatches):
-            raise InputError("fit_split: needs a dataset of armory_clamp.plugin; use `fit_on`")
-        return batches.source
 
     def load_attack(self) -> None:
         self.attack, self.targeted = None, False
@@ -110,17 +80,12 @@ class PatchEvaluation(CarlaObjectDetectionTask):
         with blaming("metric"):
             ObjectDetectionTask.load_metrics(self)
 
-    def evaluate(self) -> None:
-        with _one_line_errors():
-            self._evaluate()
-        self.save()
-
     def evaluate_all(self) -> None:
         # Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
         began = next_save = time.monotonic()
         for done in range(self._frames_requested):
             if (now := time.monotonic()) >= next_save:
-                self._write(self._own_results(finished=False))
+                self.write(self._own_results(finished=False))
                 next_save = time.monotonic() + 20 * (time.monotonic() - now)
             self.next()
             self.evaluate_current()
@@ -205,38 +170,17 @@ class PatchEvaluation(CarlaObjectDetectionTask):
         self.results |= self._own_results(finished=True)
 
     def _own_results(self, finished: bool) -> dict[str, Any]:
-        shortened_by = {
-            "--check": self.check_run,
-            "--num-eval-batches": self.num_eval_batches,
-            "--index": self.config["dataset"].get("index") is not None,
-            "--classes": self.config["dataset"].get("class_ids") is not None,
-            "--skip-attack": self._attack_was_skipped,
-        }
         self.summary = self.tally.results(
             complete=finished,
-            shortened_by=[flag for flag, used in shortened_by.items() if used],
+            shortened_by=self.shortened_by(self._attack_was_skipped),
             frames_requested=self._frames_requested,
             defended=bool(self.defense_type),
         )
         return {"complete": finished, "armory_clamp": self.summary.model_dump()}
 
     def save(self) -> None:
-        path = self._write(self.results)
-        print_results(self.summary)
+        path = self.write(self.results)
+        print(f"\n{extent(self.summary)}")
+        for table in evaluation_tables(self.summary):
+            table.print()
         print(f"Results: {path}", flush=True)
-
-    def _write(self, results: dict[str, Any]) -> Path:
-        output = self.prepare_results() | {"results": results}
-        name = self.config["sysconfig"].get("output_filename") or self.config["scenario"]["name"]
-        path = Path(self.scenario_output_dir, f"{name}_{output['timestamp']}.json")
-        write_atomically(path, json_utils.dumps(output).encode())
-        return path
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        log.opt(exception=error if logs.is_debug() else None).error(str(error))
-        sys.exit(1)

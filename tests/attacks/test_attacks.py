@@ -160,7 +160,7 @@ def test_the_clamping_cross_is_one_colour_that_moves_from_grey(detector, x):
     assert set(colour) <= {115, 141}
 
 
-@pytest.mark.parametrize(("lit", "path"), [("patch", "windowed"), ("frame", "dense (most of")])
+@pytest.mark.parametrize(("lit", "path"), [("patch", "windowed"), ("frame", "windowed (recorded")])
 def test_brightness_is_averaged_over_but_not_kept(detector, x, lit, path, caplog):
     settings = {"brightness_range": (0.6, 0.9), "brightness_on": lit, "sample_size": 2}
     with caplog.at_level(logging.INFO, "armory_clamp"):

@@ -16,6 +16,7 @@ from torchvision.ops import roi_align
 from armory_clamp.defenses import DistributionClamp, with_defenses
 from armory_clamp.models.bundled import bundled_detector
 from armory_clamp.models.victim import Victim
+from armory_clamp.models.windowed import proposals
 from armory_clamp.models.windowed.features import FeatureMap
 from armory_clamp.models.windowed.window import Box, Window, read
 
@@ -51,13 +52,14 @@ def estimator(name, device="cpu", double=True):
 def fixed_proposals(monkeypatch):
     """Rounding may reorder proposals of nearly equal score, so these tests hold them fixed."""
 
-    def propose(self, proposals, scores, sizes, counts):
+    def propose(self, boxes, scores, sizes, counts):
         rng, size = np.random.default_rng(0), sizes[0][::-1]
         corners = rng.uniform(0, size, (60, 2))
         ends = np.minimum(corners + np.exp(rng.uniform(0, 5.8, (60, 1))), size)
-        return [torch.from_numpy(np.hstack([corners, ends])).to(proposals)], None
+        return [torch.from_numpy(np.hstack([corners, ends])).to(boxes)], None
 
     monkeypatch.setattr(RegionProposalNetwork, "filter_proposals", propose)
+    monkeypatch.setattr(proposals, "_FEW_BOXES", np.inf)
 
 
 def frame_of(street, height=181, width=243, channels=6):
@@ -71,12 +73,11 @@ def compare(model, clean, box, channels=3):
     region = box.crop(x[:, :channels])
     region.copy_(torch.from_numpy(np.random.default_rng(0).integers(0, 256, region.shape) / 255))
     region[:, 3:] = region[:, 3:4]  # log depth is grey
-    victims = [
-        Victim(model, clean, TARGET, np.random.default_rng(1), windowed)
-        for windowed in (True, False)
-    ]
+    victims = [Victim(model, clean, np.random.default_rng(1), fast) for fast in (True, False)]
+    for victim in victims:
+        victim.aim(TARGET)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        windowed, dense = (box.crop(victim.gradient(x, box)[:, :channels]) for victim in victims)
+        windowed, dense = (box.crop(each.gradient(x, box)[0][:, :channels]) for each in victims)
     return float((windowed - dense).norm() / dense.norm()), "".join(victims[0].paths)
 
 
@@ -141,6 +142,21 @@ def test_proposals_are_the_models_own(small_street):
     assert error < EXACT
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_proposals_are_torchvisions_to_the_bit(street, training):
+    model = bundled_detector(device_type="cpu").model
+    with torch.no_grad():
+        images, _ = model.transform(frame_of(street, 600, 800))
+        features = model.backbone(images.tensors)
+        maps = list(features.values())
+        (anchors,) = model.rpn.anchor_generator(images, maps)
+        scores, offsets = model.rpn.head(maps)
+        model.rpn.train(training)
+        ours = proposals.propose(model.rpn, scores + offsets, anchors, (600, 800))
+        (theirs,), _ = model.rpn(images, features, [{"boxes": anchors[:1]}])
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("name", ["rgb+depth", "armory"])
 def test_changed_depth_is_followed(fixed_proposals, small_street, name):
     error, path = compare(
@@ -171,21 +187,19 @@ class Foreign(PreprocessorPyTorch):
 
 
 @pytest.mark.parametrize(
-    ("function", "expected"),
+    "function",
     [
-        (lambda x: functional.avg_pool2d(x, 5, 1, 2), "windowed"),
-        (lambda x: x.flip(3), "dense"),
-        # Its value is local, but its gradient is not.
-        (lambda x: x + 50 * (x.mean() - x.mean().detach()), "dense"),
-        (lambda x: (x + 0.02 * torch.randn_like(x)).clamp(0, 1), "dense"),
+        lambda x: functional.avg_pool2d(x, 5, 1, 2),
+        lambda x: x.flip(3),
+        lambda x: x + 50 * (x.mean() - x.mean().detach()),  # a local value, but not gradient
+        lambda x: x / x.mean() / 3,
+        lambda x: (x + 0.02 * torch.randn_like(x)).clamp(0, 1),
     ],
 )
-def test_other_peoples_defenses_keep_their_gradient(
-    fixed_proposals, small_street, function, expected
-):
+def test_other_peoples_defenses_keep_their_gradient(fixed_proposals, small_street, function):
     model = with_defenses(estimator("rgb"), [Foreign(function)])
     error, path = compare(model, frame_of(small_street, channels=3), Box(60, 20, 100, 60))
-    assert path.startswith(expected)
+    assert path.startswith("windowed")
     assert error < EXACT
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from armory_clamp.models.windowed.window import Window
+from armory_clamp.models.windowed.window import Box, Window, read
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +15,9 @@ class FeatureMap:
 
     clean: Tensor
     window: Window | None
+
+    def whole(self) -> Tensor:
+        return read(self.clean, self.window, Box.whole(self.clean))
 
     def touches(self, boxes: Tensor) -> Tensor:
         """Which of the Nx4 boxes (x1, y1, x2, y2, in this map's pixels) may read the window."""

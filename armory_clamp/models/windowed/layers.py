@@ -31,6 +31,15 @@ class Layer(ABC):
     def push(self, *windows: Any) -> Window | None:
         """The output's window from the inputs', of which at least one is not None."""
 
+    def push_within(self, limit: Box, *windows: Any) -> Window | None:
+        """The part of the output's window that lies in `limit`."""
+        window = self.push(*windows)
+        return window and window.cropped(limit)
+
+    def needs(self, box: Box) -> Box:
+        """The inputs that the outputs in `box` read."""
+        return box
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -101,16 +110,21 @@ class Convolution(Layer):
     def with_weights(self, weight: Tensor, bias: Tensor) -> "Convolution":
         return Convolution(self.inputs[0], self.clean, weight, bias, self.kernel, self.groups)
 
+    def needs(self, box: Box) -> Box:
+        return self.kernel.read_by(box)
+
     def push(self, *windows: Window) -> Window | None:
+        return self.push_within(Box(0, 0, *self.size), *windows)
+
+    def push_within(self, limit: Box, *windows: Window) -> Window | None:
         window, kernel = windows[0], self.kernel
-        reached = kernel.reached(window.box, self.size)
+        reached = kernel.reached(window.box, self.size).intersection(limit)
         if not reached.area:
             return None
-        x = (
-            window.values
-            if self.clean is None
-            else read(self.clean, window, kernel.read_by(reached))
-        )
+        if self.clean is None:
+            x = reached.within(window.box).crop(window.values)
+        else:
+            x = read(self.clean, window, kernel.read_by(reached))
         if Winograd.suits(x, self.weight, kernel, self.groups):
             return Window(self._winograd(x), reached)
         self.weight = self.weight.contiguous(memory_format=torch.channels_last)
@@ -128,6 +142,9 @@ class Pooling(Layer):
     ) -> None:
         super().__init__(source.layer)
         self.clean, self.function, self.kernel = source.clean, function, kernel
+
+    def needs(self, box: Box) -> Box:
+        return self.kernel.read_by(box)
 
     def push(self, *windows: Window) -> Window | None:
         reached = self.kernel.reached(windows[0].box, self.size)
@@ -149,6 +166,12 @@ class Resampled(Layer):
     def __init__(self, source: Layer, rows: Tensor, columns: Tensor) -> None:
         super().__init__(source)
         self.sources = rows, columns
+
+    def needs(self, box: Box) -> Box:
+        top, left, bottom, right = box.intersection(Box(0, 0, *self.size))
+        rows, columns = self.sources
+        last = int(rows[bottom - 1]) + 1, int(columns[right - 1]) + 1
+        return Box(int(rows[top]), int(columns[left]), *last)
 
     def push(self, *windows: Window) -> Window | None:
         window = windows[0]

@@ -1,158 +1,130 @@
-"""The gradient of torchvision's Faster R-CNN losses, computed on windows."""
+"""torchvision's Faster R-CNN on frames near a recorded one, computed on windows."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.roi_heads import RoIHeads, fastrcnn_loss
-from torchvision.models.detection.rpn import (
-    RegionProposalNetwork,
-    RPNHead,
-    concat_box_prediction_layers,
-)
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+from armory_clamp.models.compact import NativeSize
 from armory_clamp.models.windowed.features import FeatureMap
+from armory_clamp.models.windowed.proposals import propose
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.tape import Tape
-from armory_clamp.models.windowed.window import Box, Window, read
+from armory_clamp.models.windowed.window import Box, Window
 
-LOSSES = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
-_MAX_SHARE = 0.5  # past this share of the frame, windows save nothing
+_MAX_SHARE = 0.5  # past this share of the frame, recording anew is cheaper
 _RGB = 3
 # Recomputed and clean values round differently. With this margin, the max pooling of a ResNet's
 # stem never compares the two where the gradient matters, and so breaks ties as the model does.
 _TIE_MARGIN = 4
 
 
+@dataclass(eq=False)
+class Replay:
+    """The pyramid's levels, then the proposal head's scores and offsets, for one input window."""
+
+    window: Window
+    levels: list[FeatureMap]
+    head: list[FeatureMap]
+    proposals: Tensor | None = None
+
+
+class Loss(Protocol):
+    """`reads` holds the part of each of the tape's outputs that it needs, or is None for all."""
+
+    reads: list[Box | None] | None
+
+    def __call__(self, replay: Replay) -> Tensor: ...
+
+
 class WindowedRCNN:
-    """Gradients near one clean frame (1xCxHxW), once `aim` has set the targets.
+    """`model` near the frame `clean` (1xCxHxW). It must be a private copy in training mode."""
 
-    `model` must be a private copy in training mode with `SeededSampler`s. Proposals and samples
-    are drawn afresh on every call, exactly as the model itself would draw them.
-    """
-
-    def __init__(self, model: GeneralizedRCNN, clean: Tensor, losses: Sequence[str]) -> None:
+    def __init__(self, model: GeneralizedRCNN, clean: Tensor) -> None:
         _check_is_standard(model)
-        self.model, self.clean, self.losses = model, clean, losses
+        self.model, self.clean = model, clean
         self.images, _ = model.transform(clean)
+        self.size = self.images.image_sizes[0]
+        self._normalises_only = (
+            type(model.transform) in (GeneralizedRCNNTransform, NativeSize)
+            and tuple(self.size) == clean.shape[2:]
+            and not _is_hooked(model.transform)
+        )
         self.tape = self._record(_RGB)
-        levels = self.tape.clean_outputs[: len(self.names)]
-        self.features = dict(zip(self.names, levels, strict=True))
-        self.anchors = model.rpn.anchor_generator(self.images, levels)[0]
+        self.maps = self.tape.clean_outputs[: len(self.names)]
+        self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
         self.per_pixel = model.rpn.head.cls_logits.out_channels
-        self.level_sizes = [self.per_pixel * level[0, 0].numel() for level in levels]
+        self._last: tuple[Loss, Replay] | None = None
         # A first call makes the pooler work out its scales.
-        model.roi_heads.box_roi_pool(self.features, [self.anchors[:1]], self.images.image_sizes)
+        features = dict(zip(self.names, self.maps, strict=True))
+        model.roi_heads.box_roi_pool(features, [self.anchors[:1]], [self.size])
 
-    def detect(self) -> dict[str, Tensor]:
-        """The model's detections in the clean frame, from the maps that were recorded."""
-        model, sizes = self.model, self.images.image_sizes
+    @torch.no_grad()
+    def detect(self, x: Tensor) -> dict[str, Tensor] | None:
+        """The model's detections in `x`. None if `x` differs too widely from the clean frame."""
+        if not (window := self._window(x, Box(0, 0, 0, 0))):
+            return None
+        model, replay = self.model, self._replay(window, None)
+        features = {n: level.whole() for n, level in zip(self.names, replay.levels, strict=True)}
         modes = {module: module.training for module in model.modules()}
         model.eval()
-        proposals = self._propose(self.tape.clean_outputs[len(self.names) :])
-        detections, _ = model.roi_heads(self.features, proposals, sizes)
-        (detected,) = model.transform.postprocess(detections, sizes, [self.clean.shape[2:]])
+        found, _ = model.roi_heads(features, [self.proposals(replay)], [self.size])
+        (detected,) = model.transform.postprocess(found, [self.size], [x.shape[2:]])
         for module, training in modes.items():
             module.training = training
         return detected
 
-    def aim(self, target: dict[str, Tensor]) -> None:
-        """Set the boxes and labels that the losses are taken against."""
-        rpn = self.model.rpn
-        _, self.targets = self.model.transform(self.clean, [target])
-        (self.anchor_labels,), (self.matched_boxes,) = rpn.assign_targets_to_anchors(
-            [self.anchors], self.targets
-        )
-        self.anchor_pools = rpn.fg_bg_sampler.pools(self.anchor_labels)
-
-    def gradient(self, x: Tensor, wanted: Box) -> Tensor | None:
-        """The gradient at `x`, exact within `wanted`. None if `x` differs too widely from clean."""
+    def gradient(self, x: Tensor, wanted: Box, loss: Loss) -> tuple[Tensor, float] | None:
+        """The gradient at `x`, exact within `wanted`, and the loss. None as for `detect`."""
         x = x.detach().requires_grad_()
-        image = self.model.transform(x)[0].tensors
-        differs = image.detach() != self.images.tensors
-        box = self._resized(wanted, x).grown(_TIE_MARGIN).intersection(Box.whole(image))
-        box = box.union(Box.around(differs[0].any(dim=0)))
-        if box.area > _MAX_SHARE * image[0, 0].numel():
+        if not (window := self._window(x, wanted)):
             return None
-        if differs[:, self.tape.channels :].any():
-            self.tape = self._record(image.shape[1])
-        values = box.crop(image[:, : self.tape.channels])
-        values = values.contiguous(memory_format=torch.channels_last)
-        losses = self._losses(self.tape.replay(Window(values, box)))
-        total = sum((losses[name] for name in self.losses if name in losses), 0 * values.sum())
-        return torch.autograd.grad(total, x)[0]
+        # A defense that erases the patch hands over the same frame on every step.
+        if not (self._last and self._last[0] is loss and self._last[1].window.equals(window)):
+            self._last = None  # frees the last graph first
+            leaf = Window(window.values.detach().requires_grad_(), window.box)
+            self._last = loss, self._replay(leaf, loss.reads)
+        replay = self._last[1]
+        total = loss(replay) + 0 * replay.window.values.sum()
+        (at_window,) = torch.autograd.grad(total, replay.window.values, retain_graph=True)
+        return torch.autograd.grad(window.values, x, at_window)[0], total.item()
 
-    def _record(self, channels: int) -> Tape:
-        def network(image: Tensor) -> list[Tensor]:
-            features = self.model.backbone(image)
-            named = {"0": features} if isinstance(features, Tensor) else features
-            self.names = list(named)
-            # Proposals need every score but no gradient; `_proposal_losses` supplies that.
-            scores, offsets = self.model.rpn.head([level.detach() for level in named.values()])
-            return [*named.values(), *scores, *offsets]
+    def proposals(self, replay: Replay) -> Tensor:
+        if replay.proposals is None:
+            head = [output.whole() for output in replay.head]
+            replay.proposals = propose(self.model.rpn, head, self.anchors, self.size)
+        return replay.proposals
 
-        return Tape(network, self.images.tensors, channels)
-
-    def _resized(self, box: Box, x: Tensor) -> Box:
-        """The pixels of the model's resized input that `box` can influence."""
-        size = self.images.image_sizes[0]
-        if tuple(size) == x.shape[2:]:
-            return box
-        zoom = [resized / length for resized, length in zip(size, x.shape[2:], strict=True)]
-        edges = zip(box.grown(1), zoom * 2, strict=True)
-        return Box(*(round(edge * factor) for edge, factor in edges)).grown(1)
-
-    def _losses(self, windows: list[Window | None]) -> dict[str, Tensor]:
-        """The model's losses, less terms that the windows cannot move."""
-        outputs, count = list(zip(self.tape.clean_outputs, windows, strict=True)), len(self.names)
-        levels = [FeatureMap(*output) for output in outputs[:count]]
-        head = [read(clean, window, Box.whole(clean)) for clean, window in outputs[count:]]
-        return self._proposal_losses(levels) | self._box_losses(levels, self._propose(head))
-
-    def _propose(self, head: list[Tensor]) -> list[Tensor]:
-        """As the model does, but decoding only the anchors that score well enough."""
-        rpn, count = self.model.rpn, len(self.names)
-        scores, offsets = concat_box_prediction_layers(head[:count], head[count:])
-        best = rpn._get_top_n_idx(scores.T, self.level_sizes)[0]
-        boxes = rpn.box_coder.decode(offsets[best], [self.anchors[best]]).view(1, -1, 4)
-        counts = [min(rpn.pre_nms_top_n(), size) for size in self.level_sizes]
-        return rpn.filter_proposals(boxes, scores[best], self.images.image_sizes, counts)[0]
-
-    def _proposal_losses(self, levels: list[FeatureMap]) -> dict[str, Tensor]:
-        """The loss reads a few sampled anchors, so the head runs on their surroundings alone."""
-        rpn, radius = self.model.rpn, len(self.model.rpn.head.conv)
-        sampled = torch.cat(rpn.fg_bg_sampler.draw(*self.anchor_pools)).sort().values
-        parts, first = [], 0
-        for level, size in zip(levels, self.level_sizes, strict=True):
-            pixels = (
-                sampled[(sampled >= first) & (sampled < first + size)] - first
-            ) // self.per_pixel
-            width, first = level.clean.shape[3], first + size
-            parts.append(level.neighbourhoods(pixels // width, pixels % width, radius))
+    def head_at(self, levels: list[FeatureMap], anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and offsets of a few anchors (sorted indices), from their surroundings."""
+        head, parts, first = self.model.rpn.head, [], 0
+        for level in levels:
+            height, width = level.clean.shape[2:]
+            size = height * width * self.per_pixel
+            own = anchors[(anchors >= first) & (anchors < first + size)]
+            pixels, first = (own - first) // self.per_pixel, first + size
+            parts.append(level.neighbourhoods(pixels // width, pixels % width, len(head.conv)))
         hidden, on_map = (torch.cat(part) for part in zip(*parts, strict=True))
-        for convolution, activation in rpn.head.conv:
+        for convolution, activation in head.conv:
             on_map = on_map[..., 1:-1, 1:-1]
             hidden = activation(functional.conv2d(hidden, convolution.weight, convolution.bias))
             hidden = hidden * on_map
-        own = torch.arange(len(sampled), device=sampled.device), sampled % self.per_pixel
-        scores = rpn.head.cls_logits(hidden).flatten(1)[own]
-        offsets = rpn.head.bbox_pred(hidden).reshape(len(sampled), self.per_pixel, 4)[own]
-        wanted = rpn.box_coder.encode([self.matched_boxes[sampled]], [self.anchors[sampled]])
-        losses = rpn.compute_loss(scores, offsets, [self.anchor_labels[sampled]], wanted)
-        return dict(zip(LOSSES[2:], losses, strict=True))
+        rows = torch.arange(len(anchors), device=anchors.device), anchors % self.per_pixel
+        offsets = head.bbox_pred(hidden).reshape(len(anchors), self.per_pixel, 4)
+        return head.cls_logits(hidden).flatten(1)[rows], offsets[rows]
 
-    def _box_losses(self, levels: list[FeatureMap], proposals: list[Tensor]) -> dict[str, Tensor]:
-        """Only the sampled boxes that read a window have a gradient; the others are skipped."""
+    def classify(self, levels: list[FeatureMap], boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which of the boxes read a window, and the box head's logits and offsets for those."""
         heads, pool = self.model.roi_heads, self.model.roi_heads.box_roi_pool
-        (boxes,), _, (labels,), (wanted,) = heads.select_training_samples(proposals, self.targets)
-        pooled_levels = [
-            level
-            for name, level in zip(self.names, levels, strict=True)
-            if name in pool.featmap_names
-        ]
+        named = zip(self.names, levels, strict=True)
+        pooled_levels = [level for name, level in named if name in pool.featmap_names]
         level_of_box = pool.map_levels([boxes])
         pooled, chosen = [], []
         for index, (level, scale) in enumerate(zip(pooled_levels, pool.scales, strict=True)):
@@ -161,13 +133,65 @@ class WindowedRCNN:
                 level.roi_align(boxes[own] * scale, pool.output_size, pool.sampling_ratio)
             )
             chosen.append(own)
-        kept = torch.cat(chosen)
-        if not len(kept):
-            return {}
-        predictions = heads.box_predictor(heads.box_head(torch.cat(pooled)))
-        losses = fastrcnn_loss(*predictions, [labels[kept]], [wanted[kept]])
-        share = len(kept) / len(boxes)
-        return {name: loss * share for name, loss in zip(LOSSES[:2], losses, strict=True)}
+        logits, offsets = heads.box_predictor(heads.box_head(torch.cat(pooled)))
+        return torch.cat(chosen), logits, offsets
+
+    def _window(self, x: Tensor, wanted: Box) -> Window | None:
+        """The model's input for `x`, in a box that holds `wanted` and all that differs."""
+        if x.shape != self.clean.shape:
+            return None
+        transform = self.model.transform
+        image = x if self._normalises_only else transform(x)[0].tensors
+        clean = self.clean if self._normalises_only else self.images.tensors
+        changed = Box.around_differences(image.detach(), clean)
+        if changed and changed.area > _MAX_SHARE * image[0, 0].numel():
+            return None
+        if wanted.area:
+            box = self._resized(wanted, x).grown(_TIE_MARGIN).union(changed)
+        else:
+            box = changed or Box(0, 0, 1, 1)
+        box = box.intersection(Box.whole(image))
+        values = box.crop(image)
+        if self._normalises_only:
+            values = transform.normalize(values[0])[None]
+        fixed = slice(self.tape.channels, None)
+        if not torch.equal(values[:, fixed], box.crop(self.images.tensors[:, fixed])):
+            self.follow_depth()
+        values = values[:, : self.tape.channels].contiguous(memory_format=torch.channels_last)
+        return Window(values, box)
+
+    def follow_depth(self) -> None:
+        """From now on, recompute the depth stream too."""
+        if self.tape.channels < self.images.tensors.shape[1]:
+            self.tape, self._last = self._record(self.images.tensors.shape[1]), None
+
+    def _replay(self, window: Window, reads: list[Box | None] | None) -> Replay:
+        windows = self.tape.replay(window, reads)
+        maps = [FeatureMap(*pair) for pair in zip(self.tape.clean_outputs, windows, strict=True)]
+        return Replay(window, maps[: len(self.names)], maps[len(self.names) :])
+
+    def _record(self, channels: int) -> Tape:
+        def network(image: Tensor) -> list[Tensor]:
+            features = self.model.backbone(image)
+            named = {"0": features} if isinstance(features, Tensor) else features
+            self.names = list(named)
+            # Proposals need every score but no gradient; `head_at` supplies that.
+            scores, offsets = self.model.rpn.head([level.detach() for level in named.values()])
+            return [*named.values(), *scores, *offsets]
+
+        return Tape(network, self.images.tensors, channels)
+
+    def _resized(self, box: Box, x: Tensor) -> Box:
+        """The pixels of the model's resized input that `box` can influence."""
+        if tuple(self.size) == x.shape[2:]:
+            return box
+        zoom = [resized / length for resized, length in zip(self.size, x.shape[2:], strict=True)]
+        edges = zip(box.grown(1), zoom * 2, strict=True)
+        return Box(*(round(edge * factor) for edge, factor in edges)).grown(1)
+
+
+def _is_hooked(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _check_is_standard(model: GeneralizedRCNN) -> None:
@@ -185,7 +209,7 @@ def _check_is_standard(model: GeneralizedRCNN) -> None:
         if type(part) is not expected:
             raise NotWindowable(f"its {expected.__name__} is not torchvision's")
     bypassed = [model, *model.rpn.modules(), heads, heads.box_roi_pool]
-    if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in bypassed):
+    if any(map(_is_hooked, bypassed)):
         raise NotWindowable("its heads have hooks")
     if any(m._backward_hooks or m._backward_pre_hooks for m in model.modules()):
         raise NotWindowable("it has backward hooks")

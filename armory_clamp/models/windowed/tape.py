@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from armory_clamp.models.windowed.layers import Layer, Operand, Pointwise, Stacked
 from armory_clamp.models.windowed.rules import RULES, NotWindowable, layer_of, mark
-from armory_clamp.models.windowed.window import Window
+from armory_clamp.models.windowed.window import Box, Window
 
 # These tell of a tensor's shape and type, not of its values. `get` reads an attribute.
 _METADATA = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
@@ -37,14 +37,30 @@ class Tape:
         self._outputs = [layer_of(output) for output in outputs]
         self._order = _in_order([layer for layer in self._outputs if layer])
 
-    def replay(self, window: Window) -> list[Window | None]:
-        """Each output's window, differentiable in the input's. None where it does not change."""
-        windows: dict[Layer | None, Window | None] = {self._input: window, None: None}
+    def replay(
+        self, window: Window, reads: Sequence[Box | None] | None = None
+    ) -> list[Window | None]:
+        """Each output's window, differentiable in the input's. None where it does not change.
+
+        With `reads`, only that part of each output is computed, and only what it depends on.
+        """
+        limits = self._limits(reads or [Box.whole(output) for output in self.clean_outputs])
+        windows: dict[Layer | None, Window | None] = {self._input: window}
         for layer in self._order:
-            inputs = [windows[source] for source in layer.inputs]
-            if layer is not self._input:
-                windows[layer] = layer.push(*inputs) if any(inputs) else None
-        return [windows[layer] for layer in self._outputs]
+            inputs = [windows.get(source) for source in layer.inputs]
+            if layer in limits and any(inputs):
+                windows[layer] = layer.push_within(limits[layer], *inputs)
+        return [windows.get(layer) for layer in self._outputs]
+
+    def _limits(self, reads: Sequence[Box | None]) -> dict[Layer | None, Box]:
+        limits: dict[Layer | None, Box] = {}
+        for output, box in zip(self._outputs, reads, strict=True):
+            if box:
+                limits[output] = box.union(limits.get(output))
+        for layer in reversed(self._order):
+            for source in layer.inputs if layer in limits else ():
+                limits[source] = layer.needs(limits[layer]).union(limits.get(source))
+        return limits
 
 
 class _Recorder(TorchFunctionMode):

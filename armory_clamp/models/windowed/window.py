@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,6 +21,20 @@ class Box(NamedTuple):
         rows, columns = (mask.any(dim=dim).nonzero().ravel() for dim in (1, 0))
         if not len(rows):
             return None
+        return cls(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
+
+    @classmethod
+    def around_differences(cls, first: Tensor, second: Tensor) -> "Box | None":
+        """The smallest box outside which two 1xCxHxW frames are equal."""
+        if first.is_cuda:
+            return cls.around((first != second)[0].any(dim=0))
+        # NumPy compares and reduces several times faster, given the rows as they lie in memory.
+        ours, theirs = (frame[0].permute(1, 2, 0).numpy() for frame in (first, second))
+        differs = ours != theirs
+        rows = np.flatnonzero(differs.any(axis=(1, 2)))
+        if not len(rows):
+            return None
+        columns = np.flatnonzero(differs[rows[0] : rows[-1] + 1].any(axis=0).any(axis=1))
         return cls(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
 
     @classmethod
@@ -56,6 +71,15 @@ class Window:
 
     values: Tensor
     box: Box
+
+    def equals(self, other: "Window") -> bool:
+        return self.box == other.box and torch.equal(self.values, other.values)
+
+    def cropped(self, limit: Box) -> "Window | None":
+        box = self.box.intersection(limit)
+        if box == self.box:
+            return self
+        return Window(box.within(self.box).crop(self.values), box) if box.area else None
 
 
 def read(clean: Tensor, window: Window | None, box: Box) -> Tensor:

@@ -1,0 +1,41 @@
+"""Mapping other people's class names to ours."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from armory_clamp.errors import InputError
+from armory_clamp.frame import CLASSES
+
+ClassMap = dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None]
+
+# The most typical name first.
+_USUAL_NAMES = {
+    "pedestrian": "pedestrian person people walker",
+    "vehicle": "vehicle car truck van bus motorcycle motorbike bicycle bike",
+    "traffic_light": "trafficlight",
+}
+
+
+def our_labels(
+    names: Iterable[str], class_map: Mapping[str, str | None], owner: object
+) -> dict[str, int | None]:
+    """Our label for each of `names` that is known, the most typical first. None is 'ignore'."""
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(_plain(name), []).append(name)
+    if absent := [name for name in class_map if _plain(name) not in spellings]:
+        raise InputError(f"class_map: {owner} has no category {absent[0]!r}")
+    classes: dict[str, str | None] = {
+        _plain(name): ours for ours, usual in _USUAL_NAMES.items() for name in usual.split()
+    }
+    classes |= {_plain(name): ours for name, ours in class_map.items()}
+    return {
+        name: CLASSES.get(ours or "")
+        for plain, ours in classes.items()
+        for name in spellings.get(plain, ())
+    }
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold()).removesuffix("s")

@@ -1,0 +1,30 @@
+"""Reading the results that `armory run` wrote."""
+
+from pathlib import Path
+
+from armory_clamp.errors import InputError
+from armory_clamp.evaluation.results import Results
+from armory_clamp.evaluation.study_results import StudyResults
+from armory_clamp.files import read_json
+from armory_clamp.settings import parse
+
+
+def find_results(path: Path) -> Path:
+    """`path` itself, or the one results file in that folder or its runs' folders."""
+    if not path.is_dir():
+        return path
+    found = sorted(path.glob("*.json")) or sorted(path.glob("*/*.json"))
+    if len(found) != 1:
+        # Taking the newest would pass an old run for one that never started.
+        raise InputError(f"{path}: holds {len(found)} results files; name one")
+    return found[0]
+
+
+def read_results(path: Path) -> Results | StudyResults:
+    stored = read_json(path)
+    results = stored.get("results") if isinstance(stored, dict) else None
+    if isinstance(results, dict) and "study" in results:
+        return parse(StudyResults, results["study"], path)
+    if isinstance(results, dict) and "armory_clamp" in results:
+        return parse(Results, results["armory_clamp"], path)
+    raise InputError(f"{path}: holds no results of an armory_clamp scenario")

@@ -1,0 +1,1 @@
+"""Results as tables, files and a page. Nothing here affects a result."""

@@ -1,0 +1,80 @@
+"""The tables of a study."""
+
+from armory_clamp.evaluation.pixels import ALL
+from armory_clamp.evaluation.plan import CLEAN, NONE
+from armory_clamp.evaluation.study_results import Cell, DefenseSummary, StudyResults
+from armory_clamp.report.evaluation_tables import METRICS
+from armory_clamp.report.table import Table, figure
+
+_BESIDE = " (in brackets: the paper's, on its own data and detector)"
+
+
+def study_tables(results: StudyResults) -> dict[str, Table]:
+    """By the name of the file that each is saved as."""
+    tables = {"detections": _detections(results), "pixels": _pixels(results)}
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def _beside(
+    results: StudyResults, cell: tuple[str, str], name: str, value: float | None, style: str
+) -> str:
+    """A measured figure, and the paper's if it has one."""
+    for row in results.paper:
+        for published, theirs in row.figures.items():
+            if ((row.defense, row.attack), published) == (cell, name):
+                return f"{figure(value, style, '-')} [{theirs:{style}}]"
+    return figure(value, style, "")
+
+
+def _titled(title: str, header: list[str], rows: list[list[str]], names: int) -> Table:
+    has_papers = any("[" in cell for row in rows for cell in row[names:])
+    return Table(title + _BESIDE * has_papers, header, rows, names)
+
+
+def _detections(results: StudyResults) -> Table:
+    def row(cell: Cell) -> list[str]:
+        names = cell.defense, cell.attack
+        figures = [
+            _beside(results, names, name, getattr(cell.metrics, name), style)
+            for name, (_, style) in METRICS.items()
+        ]
+        changed = cell.pixels_changed.get(ALL) if cell.attack != CLEAN else None
+        share = changed.inside_patch / cell.patch_pixels if changed and cell.patch_pixels else None
+        return [*names, *figures, figure(share, ".1%", "")]
+
+    header = ["Defense", "Attack", *(title for title, _ in METRICS.values()), "Patch changed"]
+    return _titled("Detections", header, list(map(row, results.cells)), names=2)
+
+
+def _pixels(results: StudyResults) -> Table:
+    """The paper's Table 1, for studies that count pixels in the training frames."""
+    attacks = [attack.name for attack in results.attacks]
+
+    def changed(defense: str, attack: str) -> float | None:
+        cell = results.cell(defense, attack)
+        if not (counts := cell and cell.pixels_changed.get(ALL)):
+            return None
+        return counts.inside_patch + counts.outside_patch * (attack == CLEAN)
+
+    def row(defense: DefenseSummary) -> list[str]:
+        clean = defense.name, CLEAN
+        bare, defended = (
+            cell.metrics.map if (cell := results.cell(name, CLEAN)) else None
+            for name in (NONE, defense.name)
+        )
+        drop = None if bare is None or defended is None else bare - defended
+        return [
+            defense.name,
+            _beside(results, clean, "training_pixels", defense.training_pixels, ".1f"),
+            *(
+                _beside(results, (defense.name, name), "pixels", changed(defense.name, name), ".1f")
+                for name in [CLEAN, *attacks]
+            ),
+            _beside(results, clean, "map_drop", drop, ".3f"),
+            _beside(results, clean, "valid_bins", defense.valid_bins, ".0f"),
+        ]
+
+    header = ["Defense", "Clean, training", "Clean, scored"]
+    header += [*(f"In the patch, {name}" for name in attacks), "Clean mAP lost", "Valid bins"]
+    rows = [row(defense) for defense in results.defenses if defense.training_pixels is not None]
+    return _titled("Pixels changed per frame", header, rows, names=1)

@@ -1,0 +1,90 @@
+"""A table, and the formats that it is written in. Names stay text in each."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a row's end, these two would be its arguments
+    "*": "{*}",
+} | {special: f"\\{special}" for special in "&%$#_{}"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `names` columns hold names, and the rest formatted figures."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    names: int = 1
+
+    def print(self) -> None:
+        columns = (
+            Column(Text(_one_line(title)), justify="left" if index < self.names else "right")
+            for index, title in enumerate(self.header)
+        )
+        table = RichTable(*columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+        for row in self.rows:
+            table.add_row(*(Text(_one_line(cell), overflow="fold") for cell in row))
+        console = Console(highlight=False)
+        if not console.is_terminal:
+            console.width = 200  # a log has no edge, so no figure needs cutting
+        console.print(Text(_one_line(self.title)), table)
+
+    def markdown(self) -> str:
+        lines = [[markdown_text(cell) for cell in row] for row in [self.header, *self.rows]]
+        lines.insert(1, ["---" if i < self.names else "--:" for i in range(len(self.header))])
+        body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return f"**{markdown_text(self.title)}**\n\n{body}"
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(map(_not_a_formula, self.header))
+        for row in self.rows:
+            writer.writerow([*map(_not_a_formula, row[: self.names]), *row[self.names :]])
+        return text.getvalue()
+
+    def latex(self) -> str:
+        header, *rows = (
+            " & ".join(map(_latex_text, row)) + r" \\" for row in [self.header, *self.rows]
+        )
+        columns = "l" * self.names + "r" * (len(self.header) - self.names)
+        lines = [r"\begin{table}", rf"\caption{{{_latex_text(self.title)}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows]
+        return "\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}", ""])
+
+
+def figure(value: float | None, style: str, absent: str = "n/a") -> str:
+    return absent if value is None else format(value, style)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$@]|:(?=/)|(?<=www)\.)", r"\\\1", _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _not_a_formula(text: str) -> str:
+    text = _one_line(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _latex_text(text: str) -> str:
+    return "".join(_LATEX.get(character, character) for character in _one_line(text))
