@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint gate bench lock
 
 install: $(READY)
 
@@ -17,6 +17,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+gate: $(READY)
+	rm -rf build/gate
+	$(BIN)/armory run scenarios/regression.json --output-dir "$(CURDIR)/build/gate"
+	$(BIN)/armory-clamp check build/gate baselines/regression.json $(CHECK)
+
+# Pins what the tests ran with. The desktop OpenCV is left out for the reason below.
+lock: $(READY)
+	$(BIN)/pip freeze --all --exclude-editable | grep == > .venv/installed.txt
+	$(BIN)/uv pip compile --quiet setup.cfg --extra huggingface --constraint .venv/installed.txt \
+	  --no-emit-package opencv-python --no-header --no-annotate > docker/requirements.lock
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
@@ -24,6 +35,7 @@ bench: $(READY)
 # `cv2` with the headless build. Installing the headless one again puts its files on top.
 # Armory also imports cairosvg on start, which needs libcairo, though only to draw SVG shapes.
 # Where that import fails, an empty module takes its place in this environment.
+# The tests compare with Armory 0.14.1, the last that loads the paper's release.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev,huggingface]'
@@ -32,4 +44,6 @@ $(READY): setup.cfg
 	  $(BIN)/pip uninstall --quiet --yes cairosvg && \
 	  echo '"""libcairo is missing; install it and cairosvg to draw SVG shapes."""' \
 	    > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/cairosvg.py"; }
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/armory-0.14.1 \
+	  armory-testbed==0.14.1
 	touch $@

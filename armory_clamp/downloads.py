@@ -1,7 +1,7 @@
 """Checked, cached downloads, and archives unpacked safely."""
 
-import gzip
 import logging
+import shutil
 import tarfile
 import tempfile
 import zlib
@@ -10,7 +10,7 @@ from pathlib import Path
 import pooch
 
 from armory_clamp.errors import InputError
-from armory_clamp.files import reading
+from armory_clamp.files import inside, reading
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,21 @@ def unpacked(source: str | Path, sha256: str, cache: Path) -> Path:
     # Renamed only when whole, so that an interrupted run leaves nothing that looks finished.
     with tempfile.TemporaryDirectory(dir=cache, prefix=".unpacking") as scratch:
         try:
-            with tarfile.open(archive) as members:
-                members.extractall(Path(scratch, "content"), filter="data")
+            _extract(archive, Path(scratch, "content"))
             Path(scratch, "content").rename(target)
-        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, OSError) as error:
+        except (tarfile.TarError, zlib.error, EOFError, OSError) as error:
             if not target.is_dir():  # another run may have got there first
                 cause = " ".join(str(error).split())
                 raise InputError(f"{archive}: cannot unpack ({cause})") from None
     return target
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    """Plain files alone, since a link could lead a later one out of the folder."""
+    with tarfile.open(archive) as members:
+        for member in members:
+            path = folder / inside(member.name, archive)
+            if member.isfile() and (content := members.extractfile(member)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)

@@ -41,7 +41,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def inside(name: str, listed_in: Path) -> Path:
-    """A path that an annotation file gives, which must not lead out of its folder."""
+    """A path that an annotation or archive gives, which must not lead out of its folder."""
     path = Path(name)
     if path.is_absolute() or ".." in path.parts:
         raise InputError(f"{listed_in}: {name!r} lies outside the folder")

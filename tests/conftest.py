@@ -1,6 +1,10 @@
 import logging
 import os
+import runpy
+import sys
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import benchmarks
 from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
+from tests.replicas import write_release
 
 settings.register_profile(
     "seeded",
@@ -55,3 +60,18 @@ def detector():
     from armory_clamp.models.bundled import bundled_detector
 
     return bundled_detector(device_type="cpu")  # repeats are bit-identical only there
+
+
+@pytest.fixture(scope="session")
+def releases(tmp_path_factory):
+    """The replica of a release's split, made on first use: its archive and SHA-256."""
+    return cache(partial(write_release, tmp_path_factory.mktemp("releases")))
+
+
+@pytest.fixture(scope="session")
+def old_armory():
+    """Import one file of Armory 0.14.1, which `make install` puts beside the environment's."""
+    root = Path(sys.prefix, "armory-0.14.1/armory")
+    if not root.is_dir():
+        pytest.skip("Armory 0.14.1 is not installed; `make install` does that")
+    return lambda file: SimpleNamespace(**runpy.run_path(str(root / file)))

@@ -1,10 +1,16 @@
+import copy
 import json
 import logging
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+SCENARIOS = CONFIGS.with_name("scenarios")
+BIN = Path(sys.executable).parent
 
 
 @pytest.fixture
@@ -41,3 +47,36 @@ def evaluate(tmp_path, private_home, monkeypatch):
 
     yield evaluate
     logs.log.remove()
+
+
+@pytest.fixture
+def study():
+    """The regression study, cut down to two small frames and two steps, and resumable."""
+    config = json.loads((SCENARIOS / "regression.json").read_text())
+    config["dataset"] |= {"size": 2, "train_size": 2, "width": 320, "height": 240}
+    plan = config["scenario"]["kwargs"]
+    plan["resume"] = True
+    plan["attacks"]["clamping"].pop("against")
+    for attack in plan["attacks"].values():
+        attack["kwargs"]["max_iter"] = 2
+    return config
+
+
+def armory_run(config, folder, *options):
+    """The results of the real command, run in `folder` with the config on standard input."""
+    output = Path(tempfile.mkdtemp(dir=folder))
+    command = [BIN / "armory", "run", "-", "--output-dir", output, *options]
+    run = subprocess.run(
+        command, input=json.dumps(config), cwd=folder, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    (path,) = output.glob("*/*.json")
+    return json.loads(path.read_text())["results"]
+
+
+def figures(results):
+    """A study's results, less timings and the count of reused records."""
+    study = copy.deepcopy(results["study"])
+    for defense in study["defenses"]:
+        del defense["milliseconds"]
+    return {key: value for key, value in study.items() if not key.startswith("records_")}
