@@ -7,7 +7,7 @@ READY := .venv/ready
 install: $(READY)
 
 demo: $(READY)
-	$(BIN)/armory run configs/demo.json
+	$(BIN)/armory-clamp demo
 
 test: $(READY)
 	$(BIN)/pytest

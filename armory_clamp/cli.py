@@ -2,8 +2,8 @@
 
 import json
 import logging
-import os
 import shlex
+import subprocess
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -45,7 +45,7 @@ ScaleOption = Annotated[float, typer.Option(help="Metres per unit, for the encod
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def demo(context: typer.Context) -> None:
-    """Attack and defend synthetic street scenes. Other options go to `armory run`."""
+    """Audit a defense on synthetic street scenes. Other options go to `armory run`."""
     # Armory needs both; imported here, a missing system library gets a line and not a traceback.
     import cv2  # noqa: F401
 
@@ -54,8 +54,17 @@ def demo(context: typer.Context) -> None:
     except OSError:
         raise InputError("Armory needs libcairo. On Debian, run: apt install libcairo2") from None
 
-    config = Path(__file__).with_name("configs") / "demo.json"
-    os.execv(sys.executable, [sys.executable, "-m", "armory", "run", str(config), *context.args])
+    config = Path(__file__).with_name("scenarios") / "demo.json"
+    command = [sys.executable, "-m", "armory", "run", str(config), *context.args]
+    last_line = ""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as run:
+        for line in run.stdout or ():
+            if line.startswith("Report: "):
+                last_line = line  # Armory's own last words would bury it
+            else:
+                typer.echo(line, nl=False)
+    typer.echo(last_line, nl=False)
+    raise typer.Exit(run.returncode)
 
 
 @app.command()
@@ -121,6 +130,26 @@ def check(
         with markdown.open("a", encoding="utf-8") as file:
             print(table.markdown(), file=file)
     raise typer.Exit(1 if faults or any(move.fails for move in moves) else 0)
+
+
+@app.command()
+def report(
+    results: Annotated[
+        list[Path], typer.Argument(help="Results files or runs' folders. Several are compared.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Default: the run's report.html, or comparison.html."),
+    ] = None,
+) -> None:
+    """Write a run's report again, or compare runs."""
+    from armory_clamp.evaluation.result_files import find_results, read_results
+    from armory_clamp.report.page import Run, write_report
+
+    runs = [Run(read_results(path), path.parent) for path in map(find_results, results)]
+    usual = runs[0].folder / "report.html" if len(runs) == 1 else Path("comparison.html")
+    write_report(runs, output or usual)
+    typer.echo(f"Report: {output or usual}")
 
 
 @app.command()

@@ -82,3 +82,34 @@ class Depth:
         if self.values.ndim == 3:
             return self.values
         return np.repeat(self.log_grey()[..., None], 3, axis=2)
+
+    def limits(self, metres: float) -> tuple["Depth", "Depth"]:
+        """The nearest and farthest depth within `metres` of this that its encoding can hold."""
+        nearest, farthest = (self._coded(self.metres() + change) for change in (-metres, metres))
+        own = self._codes()
+        # The slack keeps float32's rounding from costing a level that is just in bounds.
+        return (
+            self._from_codes(np.minimum(np.ceil(nearest - 1e-3), own)),
+            self._from_codes(np.maximum(np.floor(farthest + 1e-3), own)),
+        )
+
+    def towards(self, other: "Depth", share: np.ndarray) -> "Depth":
+        return self._from_codes(np.rint(self._codes() * (1 - share) + other._codes() * share))
+
+    def at(self, metres: np.ndarray) -> "Depth":
+        """Other distances in the encoding that detectors get this one in."""
+        return self._from_codes(np.rint(self._coded(metres)))
+
+    def _codes(self) -> np.ndarray:
+        packed = self.encoding == "packed"
+        return self.values @ np.array([1.0, 256, 65536]) if packed else self.log_grey() * 1.0
+
+    def _coded(self, metres: np.ndarray) -> np.ndarray:
+        metres = np.clip(metres, 1e-3, FAR_METRES, dtype=np.float64)
+        packed = self.encoding == "packed"
+        return metres / FAR_METRES * (2**24 - 1) if packed else metres_to_log(metres) * 255
+
+    def _from_codes(self, codes: np.ndarray) -> "Depth":
+        if self.encoding != "packed":
+            return Depth(codes.astype(np.uint8), "log")
+        return Depth(codes.astype("<u4")[..., None].view(np.uint8)[..., :3], "packed")

@@ -89,8 +89,9 @@ def write_atomically(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
-def encoded(rgb: np.ndarray, suffix: str = ".png") -> bytes:
-    return cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].tobytes()
+def encoded(rgb: np.ndarray, suffix: str = ".png", quality: int | None = None) -> bytes:
+    options = [cv2.IMWRITE_JPEG_QUALITY, quality] if quality else []
+    return cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)[1].tobytes()
 
 
 def decoded(picture: bytes) -> np.ndarray:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
+from torch.nn import functional
 
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.constraints import HSV, ColorAnomaly, Constraint
 from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.settings import Settings
 
 
 class Form:
@@ -16,6 +19,9 @@ class Form:
 
     def start(self, noise: Tensor) -> Tensor:
         return self.project(noise)
+
+    def picture(self, parameters: Tensor) -> Tensor:
+        return parameters
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient
@@ -79,3 +85,57 @@ def centre_cross(renderer: Renderer, width: int) -> Tensor:
         offset = ((landed - start) @ normal / abs(normal).sum()).round(3)
         cross |= (offset >= -width / 2) & (offset < width / 2)
     return torch.from_numpy(cross).to(renderer.frame.device)
+
+
+class Look(Settings):
+    """`docs/attacks.md` explains each setting."""
+
+    grey: bool = False
+    resolution: float = Field(default=1, ge=1)
+    contrast: float = Field(default=1, ge=0, le=1)
+    start_contrast: NonNegativeFloat = 0.2
+    gap: NonNegativeInt = 0
+    gap_every: PositiveInt = 40
+    decoy: NonNegativeInt = 0
+
+
+class Shaped(Form):
+    """A coarse, perhaps grey or pale, grid of colours, with fixed parts drawn over it.
+
+    Its last channel may be depth, from 0 (as near as allowed) to 1 (as far).
+    """
+
+    def __init__(self, shape: tuple[int, int], look: Look, depth: bool = False) -> None:
+        self.shape, self.look, self.depth = shape, look, depth
+        y, x = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
+        self._gaps = (y % look.gap_every < look.gap) | (x % look.gap_every < look.gap)
+        self._decoy, self._chequers = (y < look.decoy) & (x < look.decoy), (x + y) % 2
+
+    def start(self, noise: Tensor) -> Tensor:
+        height, width = (max(1, round(side / self.look.resolution)) for side in self.shape)
+        noise = noise[:, :height, :width]
+        colours = 0.5 + (noise[: 1 if self.look.grey else 3] - 0.5) * self.look.start_contrast
+        # Depth starts as rough as it may be, since most defenses give it no gradient.
+        return self.project(torch.cat([colours, noise[2:].flip(1).round()][: 1 + self.depth]))
+
+    def picture(self, parameters: Tensor) -> Tensor:
+        colours = parameters[: len(parameters) - self.depth].expand(3, -1, -1)
+        colours = functional.interpolate(colours[None], self.shape, mode="bilinear")[0]
+        colours = 0.5 + (colours - 0.5) * self.look.contrast
+        colours = torch.where(self._gaps.to(colours.device), 0.5, colours)
+        colours = torch.where(self._decoy.to(colours.device), self._chequers.to(colours), colours)
+        if not self.depth:
+            return colours
+        return torch.cat([colours, functional.interpolate(parameters[None, -1:], self.shape)[0]])
+
+
+class Given(Form):
+    """Pictures as they are, the next one at each start."""
+
+    def __init__(self, pictures: Sequence[Tensor]) -> None:
+        self._pictures = iter(pictures)
+
+    def start(self, noise: Tensor) -> Tensor:
+        given = next(self._pictures)[None].to(noise)
+        sized = functional.interpolate(given, noise.shape[1:], mode="bilinear", antialias=True)
+        return self.project(sized[0])

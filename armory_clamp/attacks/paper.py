@@ -4,8 +4,9 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from armory_clamp.attacks.forms import Clamped, Form, WhiteCross, centre_cross
-from armory_clamp.attacks.loop import AttackSettings, PatchAttack
+from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint
 from armory_clamp.defenses import active_constraints
 
@@ -51,7 +52,9 @@ class GrayscaleSegmentedPatch(_SegmentedPatch):
 class ClampingAdaptivePatch(_SegmentedPatch):
     """A cross of any one colour, with saturation and rare colours clamped after each step."""
 
-    blends = False  # a mix of two valid colours is often not valid
+    @property
+    def blends(self) -> bool:
+        return False  # a mix of two valid colours is often not valid
 
     def form(self, renderer: Renderer) -> Form:
         return Clamped(self.cross(renderer), self.constraints())

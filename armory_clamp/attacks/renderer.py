@@ -1,11 +1,14 @@
 """Placing a patch in a frame, differentiably."""
 
+from functools import cached_property
+
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from armory_clamp.depth import Depth
 from armory_clamp.models.windowed.window import Box
 from armory_clamp.site import PatchSite
 
@@ -49,23 +52,55 @@ class Renderer:
         landed = cv2.perspectiveTransform(points.reshape(1, -1, 2).astype(float), self._to_frame)
         return landed.reshape(points.shape)
 
-    def region(self, patch: Tensor, brightness: float = 1.0, rounded: bool = True) -> Tensor:
-        """The RGB within `box`. Rounding to 8 bits passes the gradient on unchanged."""
+    def region(
+        self,
+        patch: Tensor,
+        brightness: float = 1.0,
+        rounded: bool = True,
+        pose: np.ndarray | None = None,
+    ) -> Tensor:
+        """The RGB within `box` and, if the patch has a fourth channel, the depth.
+
+        Rounding to 8 bits passes the gradient on unchanged. `pose` is a small 3x2 affine change.
+        """
+        grid, (patch, relief) = self._grid, (patch[:3], patch[3:])
+        if pose is not None:
+            grid = grid + grid @ grid.new_tensor(pose[:2]) + grid.new_tensor(pose[2])
         if self._colour_matrix is not None:
             linear = torch.einsum("ihw,io->ohw", (patch + _TINY) ** _GAMMA, self._colour_matrix[:3])
             patch = (linear + self._colour_matrix[3, :, None, None]).clamp(_TINY, 1) ** (1 / _GAMMA)
-        warped = functional.grid_sample(patch[None], self._grid, self._sampling, "border", True)
+        warped = functional.grid_sample(patch[None], grid, self._sampling, "border", True)
         lit = warped * (self._shadow * brightness)
         # Interpolating white can overshoot 1 by a rounding error, which must not cut its gradient.
         lit = lit.clamp(max=1 + 1e-5)
-        return torch.where(self._shown, _To8Bits.apply(lit) if rounded else lit, self._behind)
+        rgb = torch.where(self._shown, _To8Bits.apply(lit) if rounded else lit, self._behind)
+        if not len(relief):
+            return rgb
+        relief = functional.grid_sample(relief[None], grid, "nearest", "border", True)
+        return torch.cat([rgb, self._depth(relief)], dim=1)
+
+    @cached_property
+    def _depth_limits(self) -> tuple[Depth, Depth]:
+        levels = (self.frame[0, 3:].nan_to_num(1) * 255).round().byte().permute(1, 2, 0)
+        whole = Depth.of(levels.cpu().numpy())
+        behind = Depth(whole.values[self.site.bounds()], whole.encoding)
+        return behind.limits(self.site.depth_bound or 0)
+
+    def _depth(self, relief: Tensor) -> Tensor:
+        nearest, farthest = self._depth_limits
+        moved = nearest.towards(farthest, relief.detach()[0, 0].cpu().numpy())
+        channels = relief.new_tensor(moved.channels()).permute(2, 0, 1)[None] / 255
+        span = relief.new_tensor(farthest.log_grey()) - relief.new_tensor(nearest.log_grey())
+        # Packed depth has no slope of its own, so both encodings take log depth's.
+        channels = channels + (relief - relief.detach()) * span / 255
+        return torch.where(self._shown, channels, self.box.crop(self.frame[:, 3:]))
 
     def paste(self, region: Tensor, surroundings: float = 1.0) -> Tensor:
         """The whole frame with `region` in it, the rest lit by `surroundings`. No gradient."""
         frame = self.frame.clone()
         if surroundings != 1:
             frame[:, :3] = _To8Bits.apply((frame[:, :3] * surroundings).clamp(max=1))
-        inside = self.box.crop(frame[:, :3])
+        inside = self.box.crop(frame[:, : region.shape[1]])
         inside.copy_(torch.where(self._shown, region.detach(), inside))
         return frame
 

@@ -113,12 +113,17 @@ def _veto(energy: np.ndarray, near_edge: np.ndarray) -> None:
             energy[y, x] *= np.float32(near_edge[y, x] == 0)
 
 
+def high_cosines(size: int) -> np.ndarray:
+    """The upper half of the orthonormal DCT-II's basis, a row for each frequency."""
+    angles = np.pi * np.outer(np.arange(size // 2, size), np.arange(size) + 0.5) / size
+    return (np.sqrt(2 / size) * np.cos(angles)).astype(np.float32)
+
+
 @cache
 def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
     """Compile for one window size, so that the loops over a window unroll into vector code."""
     frequencies = np.arange(size // 2, size)
-    angles = np.pi * np.outer(frequencies, np.arange(size) + 0.5) / size
-    basis = (np.sqrt(2 / size) * np.cos(angles)).astype(np.float32)
+    basis = high_cosines(size)
     # The last `size` rows lie in a ring; these are the cosines in its order, for each newest row.
     rotated = np.stack([np.roll(basis, slot + 1, axis=1) for slot in range(size)])
     # Each cosine is even or odd about the window's middle, which halves the multiplications.

@@ -11,7 +11,7 @@ import numpy as np
 
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
-from armory_clamp.frame import Frame
+from armory_clamp.frame import PATCH_CLASS, Frame
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,7 @@ def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
     top, left = np.mgrid[0 : height - side + 1 : _GRID, 0 : width - side + 1 : _GRID].reshape(2, -1)
 
     boxes = np.vstack([frame.objects.boxes, frame.crowds.boxes])
-    on_object = np.zeros((height, width), bool)
-    for x1, y1, x2, y2 in np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int):
-        on_object[y1:y2, x1:x2] = True
+    on_object = object_pixels(frame)
     faults = {"covers an object": on_object}
     if frame.depth is not None:
         faults["has a depth edge or sky"] = _not_a_surface(frame.depth)
@@ -64,6 +62,17 @@ def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (size - 1) + margin
     corners = square + np.array([left[chosen], top[chosen]]) + rng.integers(-tilt, tilt + 1, (4, 2))
     return PatchSite(corners.astype(np.float64), ~on_object)
+
+
+def object_pixels(frame: Frame) -> np.ndarray:
+    """HxW bool: what the boxes of objects and crowds cover."""
+    boxes = np.vstack(
+        [frame.objects.boxes[frame.objects.labels != PATCH_CLASS], frame.crowds.boxes]
+    )
+    covered = np.zeros(frame.rgb.shape[:2], bool)
+    for x1, y1, x2, y2 in np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int):
+        covered[y1:y2, x1:x2] = True
+    return covered
 
 
 def _not_a_surface(depth: Depth) -> np.ndarray:

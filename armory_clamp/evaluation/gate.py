@@ -10,9 +10,8 @@ from pydantic import Field, NonNegativeFloat
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.metrics import Metrics
 from armory_clamp.evaluation.pixels import PixelsChanged
-from armory_clamp.evaluation.plan import CLEAN
 from armory_clamp.evaluation.results import Results
-from armory_clamp.evaluation.study_results import StudyResults
+from armory_clamp.evaluation.study_results import CLEAN, StudyResults
 from armory_clamp.files import read_json, write_atomically
 from armory_clamp.settings import Settings, parse
 

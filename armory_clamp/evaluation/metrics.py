@@ -10,6 +10,7 @@ from armory_clamp.settings import Settings
 
 IOU = 0.5
 CONFIDENT = 0.5
+_VALUES_AT_ONCE = 250_000
 
 
 class Metrics(Settings):
@@ -35,6 +36,12 @@ class FrameScore:
     misclassified: np.ndarray
     disappeared: np.ndarray
     hallucinations: int
+
+    @property
+    def damage(self) -> float:
+        """The squared error of the scores: a false box should have 0, and each object 1."""
+        missed = len(self.object_labels) - int(self.hits.sum())
+        return float(np.square(self.scores.astype(np.float64) - self.hits).sum()) + missed
 
 
 def score_frame(
@@ -73,15 +80,8 @@ def score_frame(
 
 
 def summarise(frames: Sequence[FrameScore]) -> Metrics:
-    object_labels, labels, scores, hits = (
-        np.concatenate([getattr(frame, field) for frame in frames])
-        for field in ("object_labels", "labels", "scores", "hits")
-    )
-    precisions = {
-        name: _average_precision(scores[labels == label], hits[labels == label], count)
-        for name, label in CLASSES.items()
-        if (count := int((object_labels == label).sum()))
-    }
+    once = average_precisions(frames, np.ones((1, len(frames))))[:, 0].tolist()
+    precisions = {name: ap for name, ap in zip(CLASSES, once, strict=True) if not np.isnan(ap)}
     with_objects = [frame for frame in frames if len(frame.object_labels)]
     return Metrics(
         map=_mean(precisions.values()),
@@ -91,6 +91,25 @@ def summarise(frames: Sequence[FrameScore]) -> Metrics:
         misclassification_rate=_mean(frame.misclassified.mean() for frame in with_objects),
         true_positive_rate=_mean(frame.found.mean() for frame in with_objects),
     )
+
+
+def average_precisions(frames: Sequence[FrameScore], weights: np.ndarray) -> np.ndarray:
+    """AP by class and draw, or NaN without objects. `weights` counts each frame in each draw."""
+    labels, scores, hits = (
+        np.concatenate([getattr(frame, field) for frame in frames])
+        for field in ("labels", "scores", "hits")
+    )
+    owners = np.repeat(np.arange(len(frames)), [len(frame.labels) for frame in frames])
+    precisions = np.empty((len(CLASSES), len(weights)))
+    for row, label in zip(precisions, CLASSES.values(), strict=True):
+        own = np.flatnonzero(labels == label)
+        own = own[np.argsort(-scores[own])]
+        objects = weights @ [(frame.object_labels == label).sum() for frame in frames]
+        step = max(1, _VALUES_AT_ONCE // max(1, len(own)))
+        for draws in (slice(start, start + step) for start in range(0, len(weights), step)):
+            row[draws] = _area(scores[own], hits[own], weights[draws][:, owners[own]])
+        row /= np.where(objects > 0, objects, np.nan)
+    return precisions
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:
@@ -113,13 +132,12 @@ def _match(iou: np.ndarray) -> np.ndarray:
     return hits
 
 
-def _average_precision(scores: np.ndarray, hits: np.ndarray, objects: int) -> float:
-    """The area under the precision envelope. Equal scores count together, whatever their order."""
-    order = np.argsort(-scores)
-    last_of_score = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    found = np.cumsum(hits[order])[last_of_score]
-    envelope = np.maximum.accumulate((found / (last_of_score + 1))[::-1])[::-1]
-    return float(envelope @ np.diff(found, prepend=0) / objects)
+def _area(scores: np.ndarray, hits: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Under the precision envelope, in hits, for falling scores. Equal scores count together."""
+    last_of_score = np.flatnonzero(np.diff(scores, append=-np.inf))
+    found, reported = (np.cumsum(each, 1)[:, last_of_score] for each in (counts * hits, counts))
+    envelope = np.maximum.accumulate((found / np.maximum(reported, 1))[:, ::-1], axis=1)[:, ::-1]
+    return (envelope * np.diff(found, prepend=0)).sum(axis=1)
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -1,27 +1,15 @@
 """What a study is: defenses and attacks by name. `docs/studies.md` explains each setting."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from armory_clamp.attacks.catalogue import CATALOGUE
+from armory_clamp.attacks.threats import Threat
 from armory_clamp.components import Component
+from armory_clamp.evaluation.study_results import CLEAN, NONE, PaperRow
 from armory_clamp.settings import Settings, unknown_setting
-
-NONE = "none"  # the defense
-CLEAN = "clean"  # the attack
-
-Figure = Literal[
-    "map",
-    "disappearance_rate",
-    "hallucinations_per_image",
-    "misclassification_rate",
-    "true_positive_rate",
-    "training_pixels",
-    "pixels",
-    "map_drop",
-    "valid_bins",
-]
 
 
 class DefenseEntry(Component):
@@ -33,26 +21,40 @@ class AttackEntry(Component):
     module: str = "armory_clamp.attacks"
     against: list[str] | None = None
     use_label: bool = False
-
-
-class PaperRow(Settings):
-    """Published figures, to show beside a cell's."""
-
-    defense: str
-    attack: str
-    figures: dict[Figure, float]
+    threat: Threat = Threat()
 
 
 class Plan(Settings):
     title: str = "Study"
     defenses: dict[str, DefenseEntry | None] = Field(default={})
     attacks: dict[str, AttackEntry] = Field(default={})
+    threats: list[Threat] = Field(default=[Threat()], min_length=1)
+    max_iter: PositiveInt | None = None
     fit_on: list[Path] = Field(default=[])
     fit_split: str | None = None
     training_pixels: bool = False
     paper: list[PaperRow] = Field(default=[])
     records: Path | None = None
     resume: bool = True
+
+    @field_validator("attacks", mode="before")
+    @classmethod
+    def _from_catalogue(cls, given: Any) -> Any:
+        """A name stands for a ready-made attack, and `like` starts from one."""
+        if isinstance(given, list) and all(isinstance(name, str) for name in given):
+            given = {name: name for name in given}
+        if not isinstance(given, dict):
+            return given
+        entries = {}
+        for name, entry in given.items():
+            entry = {"like": entry} if isinstance(entry, str) else entry
+            if isinstance(entry, dict) and "like" in entry:
+                if not (ready := CATALOGUE.get(like := str(entry["like"]))):
+                    raise ValueError(unknown_setting(like, CATALOGUE).replace("setting", "attack"))
+                entry = ready | entry | {"kwargs": ready["kwargs"] | entry.get("kwargs", {})}
+                del entry["like"]
+            entries[name] = entry
+        return entries
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
@@ -70,6 +72,23 @@ class Plan(Settings):
                     fault = unknown_setting(name, self.defense_names).replace("setting", "defense")
                     raise ValueError(f"attacks.{attack}.against: {fault}")
         return self
+
+    def expanded(self) -> Self:
+        """With an entry for each attack under each threat, and `max_iter` filled in."""
+        attacks = {}
+        for name, entry in self.attacks.items():
+            kwargs = dict(entry.kwargs)
+            if self.max_iter and entry.is_ours and entry.name != "ImagePatch":
+                kwargs.setdefault("max_iter", self.max_iter)
+            has_own = "threat" in entry.model_fields_set
+            for threat in [entry.threat] if has_own else self.threats:
+                plain = has_own or len(self.threats) == 1
+                depth = (
+                    {"depth": True} if threat.depth_metres and kwargs.get("max_iter") != 0 else {}
+                )
+                changes = {"threat": threat, "kwargs": kwargs | depth}
+                attacks[name if plain else f"{name} ({threat})"] = entry.model_copy(update=changes)
+        return self.model_copy(update={"attacks": attacks, "threats": [Threat()]})
 
     @property
     def defense_names(self) -> list[str]:

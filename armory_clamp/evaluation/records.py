@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, ValidationError
 
 from armory_clamp.evaluation.pixels import PixelsChanged
+from armory_clamp.evaluation.trace import Trace
 from armory_clamp.files import decoded, encoded, write_atomically
 from armory_clamp.settings import Settings
 
@@ -51,6 +52,7 @@ class Record(Settings):
     version: Literal[1] = 1
     key: str
     patch: Patch = Patch()
+    trace: Trace | None = None
     boxes: list[tuple[float, float, float, float]] = Field(default=[])
     labels: list[int] = Field(default=[])
     scores: list[float] = Field(default=[])

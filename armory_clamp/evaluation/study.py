@@ -1,29 +1,31 @@
 """Running a study: every defense under every attack on every frame, each only once."""
 
 import logging
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, Protocol
 
 import numpy as np
 from art.estimators.estimator import BaseEstimator
 
+from armory_clamp.attacks.loop import PatchAttack
+from armory_clamp.attacks.universal import UniversalPatch, spread
 from armory_clamp.components import Component
 from armory_clamp.evaluation.bench import Bench, Job, build_defense
+from armory_clamp.evaluation.clock import Clock
+from armory_clamp.evaluation.diagnostics import diagnose
 from armory_clamp.evaluation.fingerprint import digest, environment, identity
-from armory_clamp.evaluation.plan import CLEAN, NONE, Plan
+from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import Record, RecordStore
-from armory_clamp.evaluation.study_results import Source, StudyResults
+from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Source, StudyResults
 from armory_clamp.evaluation.study_tally import StudyTally
+from armory_clamp.files import decoded
 from armory_clamp.frame import Frame
 
 log = logging.getLogger(__name__)
 
 _TRAINING = ""  # stands for the attack in jobs that only count pixels in training frames
-_SECONDS_BETWEEN_REPORTS = 5
 
 
 class Frames(Protocol):
@@ -70,16 +72,11 @@ class StudyRun:
             name: identity(entries[name], defense) for name, defense in defenses.items()
         }
         self._attack_ids = {CLEAN: digest(None), _TRAINING: digest("pixels alone")}
-        # Each group of defenses shares one patch.
-        self._groups = [(CLEAN, plan.defense_names)]
-        for name, entry in plan.attacks.items():
-            attack, targets = self.bench.attack(name, estimator), plan.targets(name)
-            options = entry.model_dump(exclude={"module", "name", "kwargs", "against"})
-            self._attack_ids[name] = digest(identity(entry, attack, without=estimator), options)
-            if getattr(attack, "ignores_defenses", False):
-                self._groups.append((name, list(dict.fromkeys([NONE, *targets]))))
-            else:
-                self._groups += [(name, [defense]) for defense in targets]
+        self._attacks: list[AttackSummary] = []
+        self._groups = [(CLEAN, plan.defense_names)]  # the defenses of a group share one patch
+        self._universal: dict[str, list[int]] = {}  # the frames that each such attack fits on
+        for name in plan.attacks:
+            self._add_attack(name)
         cells = [(defense, attack) for attack, group in self._groups for defense in group]
         self.tally = StudyTally(plan, cells)
         self.environment: dict[str, str] = {}
@@ -90,6 +87,9 @@ class StudyRun:
     def run(self, workers: Workers, on_progress: Callable[[], object] = lambda: None) -> None:
         self.environment = workers.environment()
         self._setting = digest(self.environment, self.detector.sha256)
+        for name, indices in self._universal.items():
+            fitted_on = [_frame_id(self.frames[index]) for index in indices]
+            self._attack_ids[name] = digest(self._attack_ids[name], fitted_on)
         # Reading every frame first finds a bad one, and tells how much is left to do.
         pending = [
             (source, index, missing)
@@ -97,7 +97,7 @@ class StudyRun:
             for index in range(len(source))
             if (missing := self._take_stock(source, index, groups))
         ]
-        clock = _Clock(attack for *_, missing in pending for attack, keys in missing for _ in keys)
+        clock = Clock(attack for *_, missing in pending for attack, keys in missing for _ in keys)
         log.info("%d records are stored, and %d to compute", self._counts["reused"], clock.total)
         on_progress()
         for job, defense, record in workers.run(self._jobs(pending)):
@@ -110,23 +110,74 @@ class StudyRun:
         self._finished = True
 
     def results(self, shortened_by: list[str]) -> StudyResults:
-        attacks = [Source(name=name, sha256=self._attack_ids[name]) for name in self.plan.attacks]
+        """Verdicts and intervals come only once the run is complete."""
+        tally, done = self.tally, self._finished
+        attacks = [
+            attack.model_copy(update={"patch_pixels": tally.patch_pixels(attack.name)})
+            for attack in self._attacks
+        ]
+        cells, verdicts = tally.conclude(attacks) if done else (tally.cells(), [])
         return StudyResults(
             title=self.plan.title,
-            complete=self._finished,
+            complete=done,
             shortened_by=shortened_by,
-            frames=self.tally.frames_finished(),
+            frames=tally.frames_finished(),
             frames_requested=len(self.frames),
+            scenes=tally.scenes(),
             records_computed=self._counts["computed"],
             records_reused=self._counts["reused"],
             environment=self.environment,
             data=Source(name=self.frames.name, sha256=digest(sorted(self._frame_ids))),
             detector=self.detector,
             attacks=attacks,
-            defenses=self.tally.defenses(self.bench.defenses, self._defense_ids),
-            cells=self.tally.cells(),
+            defenses=tally.defenses(self.bench.defenses, self._defense_ids),
+            cells=cells,
+            verdicts=verdicts,
+            findings=diagnose(cells, attacks, self.plan.attacks) if done else [],
             paper=self.plan.paper,
         )
+
+    def stored(self, index: int, defense: str, attack: str) -> Record | None:
+        return self.store.load(self._key(self._frame_ids[index], defense, attack))
+
+    def universal_patches(self) -> list[np.ndarray]:
+        """In the order of the attacks, and for each that of the defenses."""
+        records = (self._fitted(attack, group[0]) for attack, group in self._groups)
+        return [decoded(record.patch.pictures[0]) for record in records if record]
+
+    def _add_attack(self, name: str) -> None:
+        entry, estimator = self.plan.attacks[name], self.bench.estimator
+        attack, targets = self.bench.attack(name, estimator), self.plan.targets(name)
+        options = entry.model_dump(exclude={"module", "name", "kwargs", "against"})
+        self._attack_ids[name] = digest(identity(entry, attack, without=estimator), options)
+        is_ours = isinstance(attack, PatchAttack)
+        if is_ours and attack.ignores_defenses:
+            self._groups.append((name, list(dict.fromkeys([NONE, *targets]))))
+        else:
+            self._groups += [(name, [defense]) for defense in targets]
+        if isinstance(attack, UniversalPatch):
+            self._universal[name] = spread(len(self.frames), attack.settings.frames)
+        self._attacks.append(
+            AttackSummary(
+                name=name,
+                sha256=self._attack_ids[name],
+                access=attack.access if is_ours else "white",
+                steps=attack.settings.max_iter if is_ours else entry.kwargs.get("max_iter"),
+                threat=str(entry.threat),
+                threat_of_any_size=str(entry.threat.model_copy(update={"size": None})),
+            )
+        )
+
+    def _fitted(self, attack: str, defense: str) -> Record | None:
+        """A universal attack's picture, made the first time that it is needed."""
+        if attack not in self._universal:
+            return None
+        key = self._key("the picture itself", defense, attack)
+        if not (record := self.store.load(key)):
+            log.info("Fitting the universal patch %r against %r", attack, defense)
+            frames = [self.frames[index] for index in self._universal[attack]]
+            self.store.save(record := self.bench.fit_universal(attack, defense, frames, key))
+        return record
 
     def _sources(self) -> Iterator[tuple[Frames, list[tuple[str, list[str]]]]]:
         yield self.frames, self._groups
@@ -138,7 +189,7 @@ class StudyRun:
     ) -> list[tuple[str, dict[str, str]]]:
         """Count one frame's stored records, and list by attack and defense the keys of the rest."""
         frame = source[index]
-        frame_id = digest(replace(frame, name="", scene=None))
+        frame_id = _frame_id(frame)
         if source is self.frames:
             self._frame_ids.append(frame_id)
         missing = []
@@ -160,12 +211,12 @@ class StudyRun:
             for attack, keys in missing:
                 if attack == _TRAINING:
                     yield Job(index, frame, CLEAN, keys, detects=False)
-                    continue
-                made = self.stored(index, NONE, attack) if attack in shared else None
-                yield Job(index, frame, attack, keys, made)
-
-    def stored(self, index: int, defense: str, attack: str) -> Record | None:
-        return self.store.load(self._key(self._frame_ids[index], defense, attack))
+                elif attack in shared:
+                    made = self.stored(index, NONE, attack)
+                    yield Job(index, frame, attack, keys, made, self._fitted(attack, NONE))
+                else:
+                    universal = self._fitted(attack, next(iter(keys)))
+                    yield Job(index, frame, attack, keys, None, universal)
 
     def _key(self, frame_id: str, defense: str, attack: str) -> str:
         return digest(self._setting, frame_id, self._defense_ids[defense], self._attack_ids[attack])
@@ -180,29 +231,8 @@ class StudyRun:
             self.tally.add(index, frame, defense, attack, record)
 
 
-class _Clock:
-    """The time left, from how long each attack's records have taken so far."""
-
-    def __init__(self, attacks: Iterable[str]) -> None:
-        self._left = Counter(attacks)
-        self.total, self.done = self._left.total(), 0
-        self._seconds: dict[str, list[float]] = defaultdict(list)
-        self._last = time.monotonic()
-        self._reported = -np.inf
-
-    def tick(self, attack: str) -> str | None:
-        """Count a record, and now and then say how long the rest will take."""
-        now = time.monotonic()
-        self._seconds[attack].append(now - self._last)
-        self._left[attack] -= 1
-        self._last, self.done = now, self.done + 1
-        if now - self._reported < _SECONDS_BETWEEN_REPORTS:
-            return None
-        self._reported = now
-        pace = {name: float(np.mean(seconds)) for name, seconds in self._seconds.items()}
-        slowest = max(pace.values())
-        left = sum(count * pace.get(name, slowest) for name, count in self._left.items())
-        return str(timedelta(seconds=round(left)))
+def _frame_id(frame: Frame) -> str:
+    return digest(replace(frame, scene=None))  # the name seeds the choice of a site
 
 
 def _title(model: Component) -> str:

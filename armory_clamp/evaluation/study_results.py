@@ -7,8 +7,32 @@ from pydantic import Field
 from armory_clamp import __version__
 from armory_clamp.evaluation.metrics import Metrics
 from armory_clamp.evaluation.pixels import PixelsChanged
-from armory_clamp.evaluation.plan import PaperRow
+from armory_clamp.evaluation.progress import Course
+from armory_clamp.evaluation.verdict import Interval, Verdict
 from armory_clamp.settings import Settings
+
+NONE = "none"  # the defense
+CLEAN = "clean"  # the attack
+
+Figure = Literal[
+    "map",
+    "disappearance_rate",
+    "hallucinations_per_image",
+    "misclassification_rate",
+    "true_positive_rate",
+    "training_pixels",
+    "pixels",
+    "map_drop",
+    "valid_bins",
+]
+
+
+class PaperRow(Settings):
+    """Published figures, to show beside a cell's."""
+
+    defense: str
+    attack: str
+    figures: dict[Figure, float]
 
 
 class Cell(Settings):
@@ -18,8 +42,11 @@ class Cell(Settings):
     attack: str
     frames: int
     metrics: Metrics
+    interval: Interval | None = None
+    damage: float
     patch_pixels: float
     pixels_changed: dict[str, PixelsChanged]
+    course: Course | None = None
 
 
 class DefenseSummary(Settings):
@@ -35,6 +62,38 @@ class Source(Settings):
     sha256: str
 
 
+class AttackSummary(Source):
+    """`access` says whose gradients it used: the defended model's, the bare one's, or neither."""
+
+    access: Literal["white", "transfer", "black"]
+    steps: int | None
+    threat: str
+    threat_of_any_size: str
+    patch_pixels: float = 0
+
+
+class Finding(Settings):
+    defense: str
+    kind: str
+    sign: str
+    advice: str
+
+
+class Picture(Settings):
+    caption: str
+    file: str
+
+
+class Example(Settings):
+    """One of the worst frames. `damage` is what the attack added."""
+
+    defense: str
+    attack: str
+    frame: str
+    damage: float
+    pictures: list[Picture]
+
+
 class StudyResults(Settings):
     format: Literal["armory-clamp study"] = "armory-clamp study"
     version: Literal[1] = 1
@@ -44,14 +103,19 @@ class StudyResults(Settings):
     shortened_by: list[str]
     frames: int
     frames_requested: int
+    scenes: int
     records_computed: int
     records_reused: int
     environment: dict[str, str]
     data: Source
     detector: Source
-    attacks: list[Source]
+    attacks: list[AttackSummary]
     defenses: list[DefenseSummary]
     cells: list[Cell]
+    verdicts: list[Verdict] = Field(default=[])
+    findings: list[Finding] = Field(default=[])
+    warnings: list[str] = Field(default=[])
+    examples: list[Example] = Field(default=[])
     paper: list[PaperRow] = Field(default=[])
 
     def cell(self, defense: str, attack: str) -> Cell | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.errors import InputError
-from armory_clamp.models.adapted import AdaptedDetector, value_range
+from armory_clamp.models.adapted import AdaptedDetector, Detections, relabelled, value_range
 from armory_clamp.randomness import seeded
 
 
@@ -51,13 +51,18 @@ class Moved:
 
 
 class DefenseChain:
-    """Everything between a 1xCxHxW frame in 0-1 and the model of `detector`."""
+    """Everything between a 1xCxHxW frame in 0-1 and the model of `detector`.
+
+    With `identity` set, the backward pass skips each defense that keeps the picture in place.
+    """
 
     def __init__(self, estimator: BaseEstimator) -> None:
         self.adapted = estimator if isinstance(estimator, AdaptedDetector) else None
         self.detector = self.adapted.inner if self.adapted else estimator
         self._outer = _steps(estimator)
         self._inner = _steps(self.detector) if self.adapted else []
+        self._defenses = estimator.preprocessing_defences or []
+        self.identity, self.is_empty = False, not self._defenses
         self.is_ours = all(
             isinstance(defense, DistributionClamp) for defense, _ in self._outer + self._inner
         )
@@ -69,13 +74,25 @@ class DefenseChain:
         with seeded(seed):
             return self._run(x)
 
+    def passes_gradient(self, x: Tensor) -> bool:
+        return self(x.detach().requires_grad_(), 0)[0].requires_grad
+
+    def reported(self, found: Detections, moved: Moved) -> Detections:
+        """The model's detections in the frame's own coordinates, under our labels."""
+        found = found | {"boxes": moved.back(found["boxes"])}
+        return relabelled(found, self.adapted.our_label) if self.adapted else found
+
     def _run(self, x: Tensor) -> tuple[Tensor, Moved]:
         # ART's preprocessors move the boxes in `y` as they move the picture, so this one tells.
         height, width = x.shape[2:]
         start = np.array([width, height, 3 * width, 3 * height], np.float32) / 4
         y = [{"boxes": x.new_tensor(start[None]), "labels": x.new_ones(1, dtype=torch.int64)}]
         for defense, layout in self._outer:
+            before, was = x, y[0]["boxes"].clone()
             x, y = apply_defense(defense, x, y, layout)
+            in_place = x.shape == before.shape and torch.equal(was, y[0]["boxes"].to(was))
+            if self.identity and in_place and defense in self._defenses:
+                x = x.detach() + (before - before.detach())
         if self.adapted:
             self.adapted.check_channels(x.shape[1])
             x = x[:, : self.adapted.channels]

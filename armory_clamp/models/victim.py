@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from armory_clamp.errors import InputError
-from armory_clamp.frame import PATCH_CLASS
+from armory_clamp.frame import CLASSES, PATCH_CLASS
 from armory_clamp.models import dense
 from armory_clamp.models.adapted import AdaptedDetector, Detections, relabelled
 from armory_clamp.models.chain import DefenseChain, Moved
 from armory_clamp.models.private import bare_private_copy
-from armory_clamp.models.windowed.losses import LOSSES, TrainingLoss
+from armory_clamp.models.windowed.losses import LOSSES, MarginLoss, TrainingLoss
 from armory_clamp.models.windowed.rcnn import Loss, WindowedRCNN
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.window import Box
@@ -32,7 +32,16 @@ class _Draw:
     seed: int
     windows: WindowedRCNN | None = None
     loss: Loss | None = None
-    reach: Box | None = None
+    reach: dict[bool, Box] = field(default_factory=dict)  # by whether the identity is used
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    """`values` is sure to be filled only in the wanted box, which the model saw as `seen`."""
+
+    values: Tensor
+    loss: float
+    seen: Tensor
 
 
 class Victim:
@@ -60,38 +69,83 @@ class Victim:
             )
         self._record(self._draws[0], self._defended)
 
-    def aim(self, target: Mapping[str, Any] | None) -> None:
-        """Take the loss against `target` or, without one, the detections in the clean frame."""
+    def known_labels(self) -> list[int]:
+        """Those of our labels that the detector can give."""
+        if self.chain.adapted:
+            return sorted(self.chain.adapted.own_label)
+        count = _class_count(self.bare.model)
+        return [label for label in CLASSES.values() if count is None or label < count]
+
+    def aim(
+        self,
+        target: Mapping[str, Any] | None,
+        goal: Mapping[str, Any] | None = None,
+        seen: bool = False,
+    ) -> None:
+        """Take the training loss against `target`, by default the clean frame's detections.
+
+        A model that can be windowed takes a `MarginLoss` on `goal` instead, if one is given.
+        """
         if target is None:
             found = self._detect(self._draws[0], self._defended)
-            target = found | {"boxes": self._moved.back(found["boxes"])}
-        elif self.chain.adapted:
-            target = relabelled(_checked(target), self.chain.adapted.own_label)
-        self._target = _usable(_checked(target), self.bare.model)
+            self._target = _usable(found | {"boxes": self._moved.back(found["boxes"])})
+        else:
+            self._target = self._in_own_labels(target)
+        self._goal, self._seen = None if goal is None else self._in_own_labels(goal, 0), seen
         for draw in self._draws.values():
             draw.loss = None
+
+    @torch.no_grad()
+    def detect(self, x: Tensor, sample: int = 0) -> Detections:
+        """What the defended detector reports."""
+        draw = self._draw(sample)
+        defended, moved = self.chain(x, draw.seed)
+        return self.chain.reported(self._detect(draw, defended), moved)
 
     def redraw(self, sample: int) -> None:
         """Let a random defense draw afresh for this sample."""
         if self.is_random:
             self._draws[sample] = _Draw(child_seed(self.rng))
 
-    def gradient(self, x: Tensor, wanted: Box, sample: int = 0) -> tuple[Tensor, float]:
-        """The loss's gradient at `x` and its value. Only `wanted` is sure to be filled."""
+    def gradient(self, x: Tensor, wanted: Box, sample: int = 0) -> Gradient:
         draw = self._draw(sample)
         x = x.detach().requires_grad_()
         defended, moved = self.chain(x, draw.seed if self.is_random else child_seed(self.rng))
         if not defended.requires_grad:
             raise InputError("the defense passes no gradient; give its `forward` a BPDA backward")
-        target = self._target | {"boxes": moved.forward(self._target["boxes"])}
         answer = None
         if not self._why_dense:
-            draw.reach = draw.reach or self._reach(x, defended, wanted, moved)
-            answer = self._windowed_gradient(draw, defended, draw.reach, target)
+            identity = self.chain.identity
+            if identity not in draw.reach:
+                draw.reach[identity] = self._reach(x, defended, wanted, moved)
+            answer = self._windowed_gradient(draw, defended, draw.reach[identity], moved)
         if answer is None:
             self.paths[f"dense ({self._why_dense})"] += 1
+            target = _moved_target(self._target, moved)
             answer = dense.gradient(self.bare, defended, target, child_seed(self.rng))
-        return torch.autograd.grad(defended, x, answer[0])[0], answer[1]
+        seen = _moved_box(wanted, moved).intersection(Box.whole(defended)).crop(defended.detach())
+        return Gradient(torch.autograd.grad(defended, x, answer[0])[0], answer[1], seen)
+
+    def _in_own_labels(self, target: Mapping[str, Any], *unchanged: int) -> Detections:
+        found = _checked(target)
+        if self.chain.adapted:
+            labels = self.chain.adapted.own_label | {label: label for label in unchanged}
+            return _usable(relabelled(found, labels))
+        if count := _class_count(self.bare.model):
+            # Armory's releases label the green screen, and a detector may lack one of our classes.
+            absent = range(count, PATCH_CLASS + 1)
+            if unknown := set(found["labels"].tolist()) - {*range(count), *absent}:
+                raise InputError(f"y: the detector has no class {max(unknown)}")
+            found = relabelled(found, {label: label for label in range(count)})
+        return _usable(found)
+
+    def _loss(self, windows: WindowedRCNN, moved: Moved) -> Loss:
+        has_goal = self._goal is not None and len(self._goal["labels"]) > 0
+        target = _moved_target(self._goal if self._goal and has_goal else self._target, moved)
+        tensors = {key: torch.from_numpy(v).to(self.clean.device) for key, v in target.items()}
+        if has_goal:
+            return MarginLoss(windows, tensors, self._seen)
+        return TrainingLoss(windows, tensors, self.bare.attack_losses)
 
     def _draw(self, sample: int) -> _Draw:
         if sample not in self._draws:
@@ -122,16 +176,14 @@ class Victim:
         return dense.detect(self.bare, defended, draw.seed)
 
     def _windowed_gradient(
-        self, draw: _Draw, defended: Tensor, reach: Box, target: Detections
+        self, draw: _Draw, defended: Tensor, reach: Box, moved: Moved
     ) -> tuple[Tensor, float] | None:
         for path in ("windowed", "windowed (recorded anew, as most of the frame changed)"):
             if path != "windowed":
                 self._record(draw, defended)
             if draw.windows is None:
                 continue
-            if draw.loss is None:
-                tensors = {k: torch.from_numpy(v).to(defended.device) for k, v in target.items()}
-                draw.loss = TrainingLoss(draw.windows, tensors, self.bare.attack_losses)
+            draw.loss = draw.loss or self._loss(draw.windows, moved)
             try:
                 answer = draw.windows.gradient(defended, reach, draw.loss)
             except NotWindowable as reason:
@@ -172,19 +224,18 @@ def _checked(target: Mapping[str, Any]) -> Detections:
     return {"boxes": boxes, "labels": labels}
 
 
-def _usable(target: Detections, model: Any) -> Detections:
-    """The target as torchvision takes it: no empty box, and no label for the green screen."""
+def _usable(target: Detections) -> Detections:
+    """The target as torchvision takes it: with scores, and no empty box."""
     boxes, labels = target["boxes"], target["labels"]
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    if count := class_count(model):
-        unknown = (labels < 0) | (labels >= count)
-        if (unknown & (labels != PATCH_CLASS)).any():
-            raise InputError(f"y: the detector has no class {labels[unknown].max()}")
-        kept &= ~unknown
     return {"boxes": boxes[kept], "labels": labels[kept], "scores": np.ones(kept.sum(), np.float32)}
 
 
-def class_count(model: Any) -> int | None:
+def _moved_target(target: Detections, moved: Moved) -> Detections:
+    return target | {"boxes": moved.forward(target["boxes"])}
+
+
+def _class_count(model: Any) -> int | None:
     """How many labels an R-CNN has, background included."""
     predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
     return getattr(getattr(predictor, "cls_score", None), "out_features", None)

@@ -12,7 +12,11 @@ from armory.scenarios.scenario import Scenario
 from armory.utils import json_utils
 
 from armory_clamp.errors import InputError
+from armory_clamp.evaluation.results import Results
+from armory_clamp.evaluation.study_results import StudyResults
 from armory_clamp.files import write_atomically
+from armory_clamp.report.evaluation_tables import extent
+from armory_clamp.report.page import Run, write_report
 
 FLAGS = ("num_eval_batches", "skip_benign", "skip_attack", "skip_misclassified", "check_run")
 
@@ -51,6 +55,23 @@ class CarefulScenario(Scenario):
         path = Path(self.scenario_output_dir, f"{name}_{output['timestamp']}.json")
         write_atomically(path, json_utils.dumps(output).encode())
         return path
+
+    def present(self, results: Results | StudyResults, path: Path) -> None:
+        """Print the results, and write their report beside them."""
+        run = Run(results, path.parent)
+        print(f"\n{extent(results)}")
+        for name, table in run.tables().items():
+            if name != "matrix":
+                table.print()
+        if isinstance(results, StudyResults):
+            for finding in results.findings:
+                print(f"{finding.defense}: {finding.kind}. {finding.sign} {finding.advice}")
+            for verdict in results.verdicts:
+                if verdict.unconverged:
+                    print(f"{verdict.defense}: not converged: {', '.join(verdict.unconverged)}")
+        print(f"Results: {path}", flush=True)
+        write_report([run], path.with_name("report.html"))
+        print(f"Report: {path.with_name('report.html')}", flush=True)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ def join_armorys_log(folder: str) -> None:
     ours.handlers, ours.propagate = [_ToArmory()], False
     ours.setLevel(logging.INFO)
     # It also has libraries format each debug message, which slows Numba's compiler severalfold.
-    logging.getLogger("numba").setLevel(logging.WARNING)
+    for library in ("numba", "matplotlib"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     logs.filters.setdefault("armory_clamp", "INFO")
     logs.logfile_directory = None  # Armory refuses new filters once this is set
     logs.update_filters([])

@@ -21,7 +21,6 @@ from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import frames_to_fit_on
 from armory_clamp.plugin.logs import join_armorys_log
-from armory_clamp.report.evaluation_tables import evaluation_tables, extent
 from armory_clamp.settings import unknown_setting
 from armory_clamp.site import PatchSite
 
@@ -179,8 +178,4 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
         return {"complete": finished, "armory_clamp": self.summary.model_dump()}
 
     def save(self) -> None:
-        path = self.write(self.results)
-        print(f"\n{extent(self.summary)}")
-        for table in evaluation_tables(self.summary):
-            table.print()
-        print(f"Results: {path}", flush=True)
+        self.present(self.summary, self.write(self.results))

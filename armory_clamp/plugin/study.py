@@ -14,13 +14,13 @@ from armory_clamp.errors import InputError
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import RecordStore
 from armory_clamp.evaluation.study import PlainLoop, StudyRun
+from armory_clamp.evaluation.study_results import StudyResults
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import frames_to_fit_on, scored_frames
 from armory_clamp.plugin.logs import join_armorys_log
 from armory_clamp.randomness import seeded
-from armory_clamp.report.evaluation_tables import extent
-from armory_clamp.report.study_tables import study_tables
+from armory_clamp.report.pictures import save_pictures
 from armory_clamp.settings import parse
 
 
@@ -33,7 +33,7 @@ class Study(CarefulScenario):
             configs.check_config(config)
             if flags["skip_benign"] or flags["skip_misclassified"]:
                 raise InputError("a study takes neither --skip-benign nor --skip-misclassified")
-            self.plan = parse(Plan, _with_sections(settings, config), "scenario.kwargs")
+            self.plan = parse(Plan, _with_sections(settings, config), "scenario.kwargs").expanded()
             with blaming("scenario"):
                 super().__init__(config | {"attack": config["attack"] or {}}, **flags)
             self.original_config["attack"] = config["attack"]
@@ -48,15 +48,15 @@ class Study(CarefulScenario):
         self.user_init()
         self.study = self._load_study()
         # Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
-        self.study.run(PlainLoop(self.study.bench), on_progress=self._write_results)
+        self.study.run(PlainLoop(self.study.bench), lambda: self._write(self._results()))
         del_globals()
 
     def save(self) -> None:
-        path = self._write_results()
-        print(f"\n{extent(self.summary)}")
-        for table in study_tables(self.summary).values():
-            table.print()
-        print(f"Results: {path}", flush=True)
+        results = self._results()
+        self._write(results)  # first, in case the pictures fail
+        examples = save_pictures(self.study, results, Path(self.scenario_output_dir))
+        results = results.model_copy(update={"examples": examples})
+        self.present(results, self._write(results))
 
     def _load_study(self) -> StudyRun:
         plan, model, dataset = self.plan, self.config["model"], self.config["dataset"]
@@ -82,10 +82,11 @@ class Study(CarefulScenario):
         shared = Path(paths.runtime_paths().output_dir, "armory-clamp-records")
         return self.plan.records.expanduser() if self.plan.records else shared
 
-    def _write_results(self) -> Path:
-        self.summary = self.study.results(self.shortened_by(self._attack_was_skipped))
-        stored = self.summary.model_dump(mode="json")
-        return self.write({"complete": self.summary.complete, "study": stored})
+    def _results(self) -> StudyResults:
+        return self.study.results(self.shortened_by(self._attack_was_skipped))
+
+    def _write(self, results: StudyResults) -> Path:
+        return self.write({"complete": results.complete, "study": results.model_dump(mode="json")})
 
 
 def _with_sections(settings: configs.Config, config: configs.Config) -> configs.Config:
@@ -97,6 +98,7 @@ def _with_sections(settings: configs.Config, config: configs.Config) -> configs.
             if ignored := ignored - set(known):
                 raise InputError(f"{section}: a study does not take {min(ignored)!r}")
             listed = settings.get(f"{section}s", {})
+            listed = {name: name for name in listed} if isinstance(listed, list) else listed
             if given["name"] in listed:
                 raise InputError(f"{section}: the study already has one named {given['name']!r}")
             entry = {key: given[key] for key in known if key in given}
@@ -108,6 +110,8 @@ def _with_one_step(plan: Plan) -> Plan:
     attacks = dict(plan.attacks)
     for name, entry in plan.attacks.items():
         kind = entry.find(f"attacks.{name}")
-        if "max_iter" in entry.kwargs or (isinstance(kind, type) and issubclass(kind, PatchAttack)):
+        is_ours = isinstance(kind, type) and issubclass(kind, PatchAttack)
+        usual = kind.settings_type.model_fields["max_iter"].default if is_ours else 0
+        if entry.kwargs.get("max_iter", usual):
             attacks[name] = entry.model_copy(update={"kwargs": entry.kwargs | {"max_iter": 1}})
     return plan.model_copy(update={"attacks": attacks})

@@ -21,8 +21,9 @@ def extent(results: Results | StudyResults) -> str:
     return text + (f", shortened by {', '.join(results.shortened_by)}" * bool(results.shortened_by))
 
 
-def evaluation_tables(results: Results) -> list[Table]:
-    return [_detections(results), *([_pixels(results)] if results.pixels_changed else [])]
+def evaluation_tables(results: Results) -> dict[str, Table]:
+    pixels = {"pixels": _pixels(results)} if results.pixels_changed else {}
+    return {"detections": _detections(results)} | pixels
 
 
 def _detections(results: Results) -> Table:

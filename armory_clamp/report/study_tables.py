@@ -1,18 +1,76 @@
 """The tables of a study."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from armory_clamp.evaluation.pixels import ALL
-from armory_clamp.evaluation.plan import CLEAN, NONE
-from armory_clamp.evaluation.study_results import Cell, DefenseSummary, StudyResults
+from armory_clamp.evaluation.study_results import CLEAN, NONE, Cell, DefenseSummary, StudyResults
 from armory_clamp.report.evaluation_tables import METRICS
-from armory_clamp.report.table import Table, figure
+from armory_clamp.report.table import Table, figure, interval_text
 
 _BESIDE = " (in brackets: the paper's, on its own data and detector)"
 
 
 def study_tables(results: StudyResults) -> dict[str, Table]:
     """By the name of the file that each is saved as."""
-    tables = {"detections": _detections(results), "pixels": _pixels(results)}
+    tables = {
+        "detections": _detections(results),
+        "pixels": _pixels(results),
+        "matrix": _matrix(results),
+        "verdicts": _verdicts(results),
+    }
     return {name: table for name, table in tables.items() if table.rows}
+
+
+def comparison_table(runs: Sequence[StudyResults]) -> Table:
+    maps: dict[tuple[str, str], dict[int, float | None]] = defaultdict(dict)
+    for index, results in enumerate(runs):
+        for verdict in results.verdicts:
+            maps[verdict.defense, f"worst case under {verdict.threat}"][index] = verdict.metrics.map
+        for cell in results.cells:
+            maps[cell.defense, cell.attack][index] = cell.metrics.map
+    header = [
+        f"Run {number}" + " (partial)" * (not run.complete or bool(run.shortened_by))
+        for number, run in enumerate(runs, start=1)
+    ]
+    rows = [
+        [*names, *(figure(found.get(index), ".3f", "") for index in range(len(runs)))]
+        for names, found in maps.items()
+    ]
+    return Table("mAP", ["Defense", "Attack", *header], rows, names=2)
+
+
+def _map(results: StudyResults, defense: str, attack: str) -> float | None:
+    cell = results.cell(defense, attack)
+    return cell.metrics.map if cell else None
+
+
+def _matrix(results: StudyResults) -> Table:
+    defenses = [defense.name for defense in results.defenses]
+    rows = [
+        [attack, *(figure(_map(results, defense, attack), ".3f", "") for defense in defenses)]
+        for attack in [CLEAN, *(attack.name for attack in results.attacks)]
+    ]
+    return Table("mAP of each defense under each attack", ["Attack", *defenses], rows)
+
+
+def _verdicts(results: StudyResults) -> Table:
+    costs = {defense.name: defense.milliseconds for defense in results.defenses}
+    header = ["Defense", "Threat model", "Set by", "Clean mAP", "Worst-case mAP", "95% interval"]
+    rows = [
+        [
+            verdict.defense,
+            verdict.threat,
+            verdict.set_by,
+            figure(_map(results, verdict.defense, CLEAN), ".3f"),
+            figure(verdict.metrics.map, ".3f"),
+            interval_text(verdict.interval),
+            f"{verdict.most_hallucinations:.2f}",
+            figure(costs[verdict.defense], ".1f", ""),
+        ]
+        for verdict in results.verdicts
+    ]
+    return Table("Worst cases", [*header, "Most halluc./frame", "ms/frame"], rows, names=3)
 
 
 def _beside(
@@ -58,10 +116,7 @@ def _pixels(results: StudyResults) -> Table:
 
     def row(defense: DefenseSummary) -> list[str]:
         clean = defense.name, CLEAN
-        bare, defended = (
-            cell.metrics.map if (cell := results.cell(name, CLEAN)) else None
-            for name in (NONE, defense.name)
-        )
+        bare, defended = (_map(results, name, CLEAN) for name in (NONE, defense.name))
         drop = None if bare is None or defended is None else bare - defended
         return [
             defense.name,

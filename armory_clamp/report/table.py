@@ -73,6 +73,10 @@ def figure(value: float | None, style: str, absent: str = "n/a") -> str:
     return absent if value is None else format(value, style)
 
 
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return "{:.3f} to {:.3f}".format(*interval) if interval else "n/a"
+
+
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$@]|:(?=/)|(?<=www)\.)", r"\\\1", _one_line(text))
 

@@ -14,6 +14,7 @@ def cell(defense, attack, mean_ap, pixels=0):
         "attack": attack,
         "frames": 4,
         "metrics": {"map": mean_ap, "ap_per_class": {}, "hallucinations_per_image": 1} | rates,
+        "damage": 1,
         "patch_pixels": 9000,
         "pixels_changed": {"hsv": {"inside_patch": pixels, "outside_patch": 0}},
     }
@@ -27,7 +28,7 @@ def check(tmp_path, monkeypatch):
         source = {"name": "", "sha256": ""}
         study = {"title": "", "complete": True, "shortened_by": [], "environment": {}}
         study |= {"frames": 4, "frames_requested": 4, "records_computed": 8, "records_reused": 0}
-        study |= {"data": source, "detector": source, "attacks": [], "defenses": []}
+        study |= {"scenes": 4, "data": source, "detector": source, "attacks": [], "defenses": []}
         study["cells"] = [cell("a|b", "clean", clean), cell("a|b", "x", attacked, pixels)][:cells]
         (tmp_path / "run").mkdir(exist_ok=True)
         (tmp_path / "run/r.json").write_text(json.dumps({"results": {"study": study | changes}}))

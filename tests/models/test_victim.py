@@ -77,7 +77,7 @@ def compare(model, clean, box, channels=3):
     for victim in victims:
         victim.aim(TARGET)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        windowed, dense = (box.crop(each.gradient(x, box)[0][:, :channels]) for each in victims)
+        windowed, dense = (box.crop(each.gradient(x, box).values[:, :channels]) for each in victims)
     return float((windowed - dense).norm() / dense.norm()), "".join(victims[0].paths)
 
 

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torchvision.models.detection.roi_heads import fastrcnn_loss
+from torchvision.ops import box_iou, clip_boxes_to_image
 
 from armory_clamp.models.windowed.rcnn import Replay, WindowedRCNN
 from armory_clamp.models.windowed.window import Box
 
 LOSSES = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
+# Logits to reach. mAP ranks by score, so a false box must outscore the true ones to count.
+_OBJECTNESS, _CERTAINTY = 2.0, 6.0
+_ANCHORS_PER_OBJECT = 6
 
 
 class TrainingLoss:
@@ -50,3 +55,50 @@ class TrainingLoss:
         losses = fastrcnn_loss(*predictions, [labels[kept]], [wanted[kept]])
         share = len(kept) / len(boxes)
         return {name: loss * share for name, loss in zip(LOSSES[:2], losses, strict=True)}
+
+
+class MarginLoss:
+    """How far the model is from reporting each of the goal's boxes under its label, and firmly.
+
+    Label 0 asks for no detection there. Nothing is sampled, and only the features under the boxes
+    are computed. With `seen`, the boxes are objects that the model already proposes.
+    """
+
+    def __init__(self, rcnn: WindowedRCNN, goal: dict[str, Tensor], seen: bool) -> None:
+        self.rcnn = rcnn
+        _, (resized,) = rcnn.model.transform(rcnn.clean, [goal])
+        boxes = resized["boxes"]
+        around = torch.cat([boxes[:, :2].amin(dim=0), boxes[:, 2:].amax(dim=0)])
+        near = box_iou(around[None], rcnn.anchors)[0].nonzero().ravel()
+        rank = box_iou(boxes, rcnn.anchors[near])
+        if seen:
+            rank = (rank >= 0.5 * rank.amax(dim=1, keepdim=True)) + rcnn.objectness()[
+                near
+            ].sigmoid()
+        per_box = min(_ANCHORS_PER_OBJECT if seen else 1, len(near))
+        self.anchors, order = near[rank.topk(per_box).indices].ravel().sort()
+        self.boxes, self.labels = boxes[order // per_box], goal["labels"][order // per_box]
+        self.reads: list[Box | None] | None = rcnn.regions_under(around, self.anchors, boxes)
+
+    def __call__(self, replay: Replay) -> Tensor:
+        rcnn, rpn, wanted = self.rcnn, self.rcnn.model.rpn, self.labels > 0
+        anchors = rcnn.anchors[self.anchors]
+        scores, offsets = rcnn.head_at(replay.levels, self.anchors)
+        proposing = functional.softplus(_OBJECTNESS - torch.where(wanted, scores, -scores))
+        placing = _distance(offsets, rpn.box_coder.encode_single(self.boxes, anchors))
+        proposals = rpn.box_coder.decode_single(offsets.detach(), anchors)
+        proposals = clip_boxes_to_image(proposals, rcnn.size)
+        proposals[:, 2:] = proposals[:, 2:].maximum(proposals[:, :2] + 1)
+
+        kept, logits, offsets = rcnn.classify(replay.levels, proposals)
+        own = torch.arange(len(kept), device=kept.device), self.labels[kept]
+        rivals = logits.index_put(own, logits.new_tensor(-torch.inf)).logsumexp(dim=1)
+        naming = functional.softplus(_CERTAINTY - (logits[own] - rivals))
+        exact = rcnn.model.roi_heads.box_coder.encode_single(self.boxes[kept], proposals[kept])
+        refining = _distance(offsets.unflatten(1, (-1, 4))[own], exact) * wanted[kept]
+        total = naming.sum() + proposing.sum() / 2 + (placing * wanted).sum() + refining.sum() / 5
+        return total / len(anchors)
+
+
+def _distance(offsets: Tensor, wanted: Tensor) -> Tensor:
+    return functional.smooth_l1_loss(offsets, wanted, reduction="none").sum(dim=1)

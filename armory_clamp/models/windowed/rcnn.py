@@ -102,6 +102,26 @@ class WindowedRCNN:
             replay.proposals = propose(self.model.rpn, head, self.anchors, self.size)
         return replay.proposals
 
+    def objectness(self) -> Tensor:
+        """Every anchor's score in the clean frame."""
+        scores = self.tape.clean_outputs[len(self.names) : 2 * len(self.names)]
+        return torch.cat([level.permute(0, 2, 3, 1).ravel() for level in scores])
+
+    def regions_under(self, around: Tensor, anchors: Tensor, boxes: Tensor) -> list[Box | None]:
+        """What `head_at` reads for `anchors`, and `classify` for about `boxes`, within `around`."""
+        pool, sizes = self.model.roi_heads.box_roi_pool, [m[0, 0].numel() for m in self.maps]
+        ends = torch.tensor(sizes, device=anchors.device).cumsum(0) * self.per_pixel
+        used = {self.names[level] for level in torch.bucketize(anchors, ends, right=True)}
+        pooled = [name for name in self.names if name in pool.featmap_names]
+        used |= {pooled[level] for level in pool.map_levels([boxes * 0.6, boxes * 1.6]).unique()}
+        regions: list[Box | None] = [None] * len(self.tape.clean_outputs)
+        for index, (name, level) in enumerate(zip(self.names, self.maps, strict=True)):
+            scale = level.shape[3] / self.images.tensors.shape[3]
+            left, top, right, bottom = (around * scale).long().tolist()
+            region = Box(top, left, bottom + 1, right + 1).grown(len(self.model.rpn.head.conv) + 2)
+            regions[index] = region.intersection(Box.whole(level)) if name in used else None
+        return regions
+
     def head_at(self, levels: list[FeatureMap], anchors: Tensor) -> tuple[Tensor, Tensor]:
         """The scores and offsets of a few anchors (sorted indices), from their surroundings."""
         head, parts, first = self.model.rpn.head, [], 0

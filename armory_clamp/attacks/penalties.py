@@ -1,0 +1,72 @@
+"""Differentiable costs that keep a patch under a defense's thresholds, or fit to print."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint
+from armory_clamp.constraints.dct import high_cosines
+from armory_clamp.constraints.pipeline import clamp_in_place
+
+_SAFE = 0.8  # the share of a threshold to stay under
+_INK, _PAPER, _MAX_CHROMA = 0.08, 0.92, 0.6
+
+
+def over_thresholds(constraints: Sequence[Constraint], region: Tensor) -> Tensor:
+    """Zero for a 1x3xHxW picture in 0-1 that no constraint comes near to flagging."""
+    costs = [_COSTS[type(c)](c, region) for c in constraints if type(c) in _COSTS]  # type: ignore[operator]
+    return sum(costs, 0 * region.sum())
+
+
+def total_variation(patch: Tensor) -> Tensor:
+    return patch.diff(dim=-1).abs().mean() + patch.diff(dim=-2).abs().mean()
+
+
+def unprintable(patch: Tensor) -> Tensor:
+    """How far a 3xhxw patch lies outside a plain model of a printer's gamut."""
+    high, low = patch.amax(dim=0), patch.amin(dim=0)
+    return ((high - _PAPER).relu() + (_INK - low).relu() + (high - low - _MAX_CHROMA).relu()).mean()
+
+
+def dct_energy(region: Tensor, window: int) -> Tensor:
+    """`DCT.energy` for every whole window."""
+    cosines = region.new_tensor(high_cosines(window))
+    down = functional.conv2d(region[0, :, None] * 255, cosines[:, None, :, None])
+    both = functional.conv2d(down.flatten(0, 1)[:, None], cosines[:, None, None, :])
+    return both.abs().sum(dim=(0, 1))
+
+
+def _dct(constraint: DCT, region: Tensor) -> Tensor:
+    """It flags a rectangle by its mean, so each square of the smallest such area must pass."""
+    if min(region.shape[2:]) < constraint.window:
+        return 0 * region.sum()
+    energy = dct_energy(region, constraint.window)[None]
+    side = max(1, min(int(constraint.min_area**0.5), *energy.shape[1:]))
+    means = functional.avg_pool2d(energy, side, max(1, side // 8))
+    return (means / max(constraint.min_energy, 1) - _SAFE).relu().mean()
+
+
+def _hsv(constraint: HSV, region: Tensor) -> Tensor:
+    """Saturation costs only in windows that have nearly enough hues."""
+    nearly = {"min_saturation": 0, "min_hues": max(1, constraint.min_hues - 2)}
+    many_hues = torch.from_numpy(constraint.model_copy(update=nearly).flag(_levels(region), None))
+    high, low = region.amax(dim=1), region.amin(dim=1)
+    saturation = (high - low) / high.clamp(min=0.05) * 255
+    means = functional.avg_pool2d(saturation, constraint.window, 1, constraint.window // 2)[0]
+    return ((means / max(constraint.min_saturation, 1) - _SAFE).relu() * many_hues.to(means)).mean()
+
+
+def _color(constraint: ColorAnomaly, region: Tensor) -> Tensor:
+    allowed = _levels(region)
+    clamp_in_place([constraint], allowed, None)
+    return (region[0].permute(1, 2, 0) - region.new_tensor(allowed) / 255).square().sum(2).mean()
+
+
+def _levels(region: Tensor) -> np.ndarray:
+    return (region.detach()[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy().copy()
+
+
+_COSTS = {DCT: _dct, HSV: _hsv, ColorAnomaly: _color}

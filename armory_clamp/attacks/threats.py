@@ -1,0 +1,111 @@
+"""Threat models: where an attacker may put a patch, and what else they may change."""
+
+from dataclasses import replace
+from typing import Literal
+
+import cv2
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from armory_clamp.datasets.placement import choose_site, object_pixels
+from armory_clamp.errors import InputError
+from armory_clamp.frame import CLASSES, Frame
+from armory_clamp.settings import Settings
+from armory_clamp.site import PatchSite
+
+_PLACES = {
+    "surface": "on a flat surface",
+    "object": "on an object",
+    "backdrop": "behind an object",
+    "board": "on a free-standing board",
+    "edge": "across a depth edge",
+}
+_SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+_SPLIT_GAP = 0.3  # of the patch's side
+_BOARD_DISTANCE = 0.8  # of that of the nearest thing behind it
+
+
+class Threat(Settings):
+    """`docs/audit.md` explains each setting."""
+
+    on: Literal["surface", "object", "backdrop", "board", "edge"] = "surface"
+    size: int | None = Field(default=None, ge=8)
+    turn: float = Field(default=0, ge=-180, le=180)
+    split: bool = False
+    depth_metres: PositiveFloat | Literal["dataset"] | None = None
+
+    def __str__(self) -> str:
+        parts = [f"a {self.size} px patch" if self.size else "a patch"]
+        parts[0] += f" {_PLACES[self.on]}"
+        parts += [f"turned by {self.turn:g} degrees"] if self.turn else []
+        parts += ["split in two"] if self.split else []
+        if self.depth_metres:
+            bound = (
+                "the dataset's bound"
+                if self.depth_metres == "dataset"
+                else f"{self.depth_metres:g} m"
+            )
+            parts.append(f"with depth moved by up to {bound}")
+        return ", ".join(parts)
+
+    def staged(self, frame: Frame) -> Frame:
+        """The frame with this threat's site in it. No defense or detector has a say."""
+        if frame.site is None:
+            raise InputError(f"{frame.name}: has no patch site; run with --skip-attack")
+        site = choose_site(frame, self.size) if self.size else frame.site
+        if self.on != "surface" and self.on != "board":
+            site = self._moved(frame, site)
+        if self.turn or self.split:
+            site = self._reshaped(frame, site)
+        if isinstance(self.depth_metres, float):
+            site = replace(site, depth_bound=self.depth_metres)
+        frame = replace(frame, site=site)
+        return _with_board(frame, site) if self.on == "board" else frame
+
+    def _moved(self, frame: Frame, site: PatchSite) -> PatchSite:
+        side = float(np.sqrt(cv2.contourArea(site.corners.astype(np.float32))))
+        free, boxes = ~object_pixels(frame), frame.objects.boxes
+        boxes = boxes[np.isin(frame.objects.labels, list(CLASSES.values()))]
+        if self.on == "edge":
+            return PatchSite(_nearest_edge(frame, site, free) + side * _SQUARE, free)
+        if not len(boxes):
+            return site
+        centres, extents = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        if self.on == "backdrop":
+            chosen = abs(extents.max(axis=1) - side / 2).argmin()
+            return PatchSite(centres[chosen] + side * _SQUARE, free)
+        # The largest object, of which the patch leaves enough in view to be found.
+        chosen = extents.prod(axis=1).argmax()
+        side = max(2.0, min(side, 0.6 * float(extents[chosen].min())))
+        return PatchSite(centres[chosen] + side * _SQUARE, np.ones_like(free))
+
+    def _reshaped(self, frame: Frame, site: PatchSite) -> PatchSite:
+        centre, angle = site.corners.mean(axis=0), np.radians(self.turn)
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        visible = np.ones_like(site.visible) if self.on == "object" else ~object_pixels(frame)
+        gap = _SPLIT_GAP * float(np.ptp(site.corners[:, 0])) * self.split
+        corners = site.corners - centre
+        corners[:, 0] += np.sign(corners[:, 0]) * gap / 2
+        y, x = np.ogrid[: len(visible), : visible.shape[1]]
+        across = (x - centre[0]) * turn[0, 0] + (y - centre[1]) * turn[0, 1]
+        return PatchSite(centre + corners @ turn, visible & (abs(across) >= gap / 2))
+
+
+def _nearest_edge(frame: Frame, site: PatchSite, free: np.ndarray) -> np.ndarray:
+    """The (x, y) of the depth edge nearest to the site, off the objects."""
+    if frame.depth is None:
+        raise InputError("threat: 'edge' needs depth")
+    edges = np.argwhere((cv2.Canny(frame.depth.log_grey(), 20, 40) > 0) & free)[:, ::-1]
+    centre = site.corners.mean(axis=0)
+    return edges[np.hypot(*(edges - centre).T).argmin()] if len(edges) else centre
+
+
+def _with_board(frame: Frame, site: PatchSite) -> Frame:
+    shown = site.footprint()
+    if frame.depth is None or not shown.any():
+        return frame
+    metres = frame.depth.metres()
+    behind = np.where(metres > 0, metres, np.inf)[shown].min()
+    board = frame.depth.at(np.full(metres.shape, _BOARD_DISTANCE * min(behind, 50)))
+    values = np.where(shown[..., None], board.channels(), frame.depth.channels())
+    return replace(frame, depth=replace(board, values=values))

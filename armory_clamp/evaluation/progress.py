@@ -1,0 +1,66 @@
+"""How attacks fared on their way, over many frames."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+from pydantic import Field
+
+from armory_clamp.evaluation.trace import Trace
+from armory_clamp.settings import Settings
+
+_STILL_GAINING = 0.05  # of all that an attack gained, within its last quarter
+_NOISE = 0.1  # damage per frame
+
+
+class Course(Settings):
+    """Means over frames. `damage` is the best so far, by step; the rest are shares of frames."""
+
+    losses: list[float] = Field(default=[])
+    damage: list[tuple[int, float]] = Field(default=[])
+    zero_gradients: float = 0
+    used_identity: float = 0
+    erased: float = 0
+    stability: float | None = None
+
+    @property
+    def converged(self) -> bool | None:
+        """None for an attack that was not judged often enough to tell."""
+        if len(self.damage) < 3:
+            return None
+        steps, best = np.array(self.damage).T
+        late = best[-1] - np.interp(0.75 * steps[-1], steps, best)
+        return bool(late <= max(_STILL_GAINING * (best[-1] - best[0]), _NOISE))
+
+
+class Courses:
+    """Sums traces exactly, so that their order does not show, in memory that does not grow."""
+
+    _UNIT = 10**6
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Counter[int]] = defaultdict(Counter)
+        self._counts: dict[str, Counter[int]] = defaultdict(Counter)
+
+    def add(self, trace: Trace) -> None:
+        steps, damage = zip(*trace.damage, strict=True) if trace.damage else ((), ())
+        series = {
+            "losses": enumerate(trace.losses),
+            "damage": zip(steps, np.maximum.accumulate(damage), strict=True),
+        } | {
+            name: [(0, getattr(trace, name))]
+            for name in ("zero_gradients", "used_identity", "erased", "stability")
+        }
+        for name, points in series.items():
+            for step, value in points:
+                if value is not None and np.isfinite(value):
+                    self._sums[name][step] += round(value * self._UNIT)
+                    self._counts[name][step] += 1
+
+    def mean(self) -> Course:
+        means = {
+            name: [(at, sums[at] / self._counts[name][at] / self._UNIT) for at in sorted(sums)]
+            for name, sums in self._sums.items()
+        }
+        losses, damage = [loss for _, loss in means.pop("losses", [])], means.pop("damage", [])
+        shares = {name: points[0][1] for name, points in means.items()}
+        return Course(losses=losses, damage=damage, **shares)
