@@ -35,6 +35,8 @@ class DepthEncoding(StrEnum):
 
 
 class Preset(StrEnum):
+    default = "default"
+    strict = "strict"
     paper = "paper"
 
 
@@ -156,17 +158,28 @@ def report(
 def calibrate(
     data: Annotated[list[Path], typer.Argument(help=_DATA)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
-    preset: Annotated[Preset, typer.Option(help="The constraints to fit.")] = Preset.paper,
+    preset: Annotated[Preset, typer.Option(help="The constraints to fit.")] = Preset.default,
+    false_alarms: Annotated[
+        float, typer.Option(help="The share of clean pixels that `texture` may flag.")
+    ] = 0.001,
+    object_alarms: Annotated[
+        float, typer.Option(help="The share of objects that `surface` and `boxes` may wrong.")
+    ] = 0.02,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
 ) -> None:
     """Fit a profile to clean frames."""
-    from armory_clamp.constraints.calibration import PRESETS, calibrate
+    from armory_clamp.constraints.calibration import calibrate
+    from armory_clamp.constraints.fitting import Budget
     from armory_clamp.constraints.profile import refuse_to_replace_other_file
+    from armory_clamp.settings import parse
 
     refuse_to_replace_other_file(output)
-    folders = [_folder(path) for path in data]
+    budget = parse(Budget, {"pixels": false_alarms, "objects": object_alarms}, "alarms")
+    folders = [_folder(path, depth_encoding, depth_scale) for path in data]
     with _progress() as progress:
         task = progress.add_task("Fitting", total=sum(map(len, folders)))
-        profile = calibrate(folders, PRESETS[preset], on_frame=lambda: progress.advance(task))
+        profile = calibrate(folders, preset.value, budget, on_frame=lambda: progress.advance(task))
     profile.save(output)
     typer.echo(f"{output}: {profile.summary()}")
 
@@ -184,13 +197,16 @@ def apply(
 ) -> None:
     """Write a defended copy of every frame, as OUTPUT/<name>.png."""
     from armory_clamp.constraints.profile import Profile
+    from armory_clamp.constraints.suitability import Suitability
     from armory_clamp.export import write_defended
 
-    constraints = Profile.load(profile).constraints
     folder = _folder(data, depth_encoding, depth_scale)
+    suitability = Suitability(Profile.load(profile), len(folder))
     with _progress() as progress:
-        shares = write_defended(folder, constraints, output, masks=masks)
+        shares = write_defended(folder, suitability, output, masks=masks)
         changed = sum(progress.track(shares, len(folder), description="Defending")) / len(folder)
+    for warning in suitability.warnings():
+        logging.warning("%s", warning)
     typer.echo(f"{output}: {len(folder)} frames, {changed:.3%} of pixels changed")
 
 
@@ -210,6 +226,9 @@ def train(
         Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")
     ] = None,
     degrade: Annotated[float, typer.Option(min=0, max=1, help="Share of crops to degrade.")] = 0,
+    profile: Annotated[
+        Path | None, typer.Option(help="Train on frames that this profile has clamped.")
+    ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 1e-3,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     depth_encoding: EncodingOption = DepthEncoding.auto,
@@ -228,6 +247,7 @@ def train(
         raise InputError(f"{output}: the output must be a .safetensors file")
     output.parent.mkdir(parents=True, exist_ok=True)
 
+    from armory_clamp.constraints.profile import Profile
     from armory_clamp.models import training
     from armory_clamp.models.weights import save_weights
 
@@ -241,6 +261,7 @@ def train(
             learning_rate=learning_rate,
             start=start,
             degrade=degrade,
+            constraints=Profile.load(profile).constraints if profile else (),
             seed=seed,
             on_step=lambda loss: progress.update(task, advance=1, description=f"Loss {loss:.2f}"),
         )

@@ -1,6 +1,7 @@
 """The constraints as ART preprocessors, with BPDA backward passes."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -11,12 +12,22 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
-from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Constraint
-from armory_clamp.constraints.arrays import clamp_batch
-from armory_clamp.constraints.pipeline import Replacement
+from armory_clamp.constraints import (
+    DCT,
+    HSV,
+    AnyConstraint,
+    Boxes,
+    ColorAnomaly,
+    Constraint,
+    Surface,
+)
+from armory_clamp.constraints.arrays import clamp_batch, split_levels
+from armory_clamp.constraints.calibration import Preset
+from armory_clamp.constraints.pipeline import Replacement, pull_back
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.selection import Choice, FitOn, select_profile
-from armory_clamp.depth import ChannelEncoding
+from armory_clamp.depth import ChannelEncoding, Depth
+from armory_clamp.frame import PATCH_CLASS, Detections
 from armory_clamp.settings import Settings, parse
 
 __all__ = [
@@ -31,7 +42,8 @@ __all__ = [
 class Options(Settings):
     """What every defense takes besides its constraints."""
 
-    backward: Literal["identity", "masked"] = "identity"
+    preset: Preset | None = None
+    backward: Literal["exact", "identity", "masked"] = "exact"
     depth_encoding: ChannelEncoding = "auto"
     apply_fit: bool = False
     apply_predict: bool = True
@@ -39,18 +51,25 @@ class Options(Settings):
 
 
 class _Bpda(torch.autograd.Function):
-    """The true defense forward. Backward, the gradient as it came or without replaced pixels."""
+    """The true defense forward, and backward whatever `Options.backward` asks for."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, defense: "DistributionClamp") -> Tensor:
         defended, replacements = defense.explain(x.detach().permute(0, 2, 3, 1).cpu().numpy())
-        context.replaced = replacements if defense.options.backward == "masked" else []
+        context.replaced, context.how = replacements, defense.options.backward
         return torch.from_numpy(defended).permute(0, 3, 1, 2).to(x.device)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        gradient = gradients[0].clone() if context.replaced else gradients[0]
+        smoothed = any(each.field for frame in context.replaced for each in frame)
+        if context.how == "identity" or (context.how == "exact" and not smoothed):
+            return gradients[0], None
+        gradient = gradients[0].clone()
         for index, replacements in enumerate(context.replaced):
+            if context.how == "exact":
+                rgb = gradient[index, :3].permute(1, 2, 0)
+                rgb.copy_(torch.from_numpy(pull_back(replacements, rgb.contiguous().cpu().numpy())))
+                continue
             for replacement in replacements:
                 rows, columns = np.divmod(replacement.pixels, gradient.shape[3])
                 gradient[index, :3, torch.from_numpy(rows), torch.from_numpy(columns)] = 0
@@ -61,7 +80,7 @@ class DistributionClamp(PreprocessorPyTorch):
     """Runs constraints in order on frames of 3 (RGB) or 6 (RGB, depth) channels in 0-1.
 
     profile: a `Profile` or the path of one.
-    fit_on: instead, data to fit the paper's preset on. The result is cached.
+    fit_on: instead, data to fit `preset` on, or the default. The result is cached.
     constraints: which to run, in order, each as a kind (`"dct"`) or as settings with a kind
         (`{"kind": "dct", "min_area": 2000}`). Settings override those of the profile.
     options: see `Options`.
@@ -85,7 +104,7 @@ class DistributionClamp(PreprocessorPyTorch):
             is_fitted=True,
             **self.options.model_dump(include={"apply_fit", "apply_predict", "device_type"}),
         )
-        self.profile = select_profile(profile, fit_on, constraints, owner)
+        self.profile = select_profile(profile, fit_on, constraints, owner, self.options.preset)
 
     def __call__(self, x: np.ndarray, y: Any = None) -> tuple[np.ndarray, Any]:
         """Defend an NxHxWxC batch. NxCxHxW works too, unless W is 3 or 6."""
@@ -100,6 +119,38 @@ class DistributionClamp(PreprocessorPyTorch):
     def explain(self, x: np.ndarray) -> tuple[np.ndarray, list[list[Replacement]]]:
         """Defend an NxHxWxC batch, and say what each constraint replaced in each frame."""
         return clamp_batch(self.profile.constraints, np.asarray(x), self.options.depth_encoding)
+
+    def certified(self, x: np.ndarray) -> np.ndarray | None:
+        """NxHxW bool: RGB that provably has no effect. None unless a strict fill runs first."""
+        first = self.profile.constraints[0]
+        if not (isinstance(first, Surface) and first.strict):
+            return None
+        masks = np.zeros(x.shape[:3], bool)
+        for mask, (filled,) in zip(
+            masks, clamp_batch([first], x, self.options.depth_encoding)[1], strict=True
+        ):
+            mask.ravel()[filled.pixels] = True
+        return masks
+
+    @property
+    def checks_boxes(self) -> bool:
+        return any(isinstance(c, Boxes) for c in self.profile.constraints)
+
+    def plausible(self, frame: np.ndarray, found: Detections, our_labels: bool) -> Detections:
+        """The detections that the box constraint keeps, in an undefended HxWxC frame in 0-1."""
+        if frame.shape[2] < 6 or not self.checks_boxes:
+            return found
+        frame = np.ascontiguousarray(frame)
+        _, levels = split_levels(frame, np.empty_like(frame), "x")
+        assert levels is not None
+        depth = Depth.of(levels, self.options.depth_encoding)
+        for constraint in self.profile.constraints:
+            if isinstance(constraint, Boxes):
+                kept = constraint.keeps(
+                    found["boxes"], found["labels"] if our_labels else None, depth
+                )
+                found = {key: values[kept] for key, values in found.items()}
+        return found
 
     def estimate_gradient(self, x: np.ndarray, grad: np.ndarray) -> np.ndarray:
         if _channels_first(x):
@@ -151,7 +202,10 @@ class ColorAnomalyConstraint(_OneConstraint):
 def defend(
     estimator: BaseEstimator, profile: Profile | str | Path, **options: Any
 ) -> BaseEstimator:
-    """An estimator that shares `estimator`'s model and applies `profile` to every input."""
+    """An estimator that shares `estimator`'s model, and applies the whole of `profile`.
+
+    That includes the box constraint, which a preprocessor alone cannot apply.
+    """
     defenses = [*(estimator.preprocessing_defences or ()), DistributionClamp(profile, **options)]
     return with_defenses(estimator, defenses)
 
@@ -161,7 +215,46 @@ def with_defenses(estimator: BaseEstimator, defenses: Sequence[Any]) -> BaseEsti
     twin = copy.copy(estimator)
     twin.preprocessing_operations = []  # ART refills this list in place
     twin.set_params(preprocessing_defences=list(defenses) or None)
+    plain = getattr(type(twin), "_plain", type(twin))
+    checks_boxes = any(clamp.checks_boxes for clamp in active_clamps(twin))
+    twin.__class__ = _checking_boxes(plain) if checks_boxes else plain
     return twin
+
+
+def plausible(estimator: BaseEstimator, frame: np.ndarray, found: Detections) -> Detections:
+    """What the box constraints of `estimator` keep of its detections in an HxWxC frame in 0-1."""
+    # Sizes are by class, so a detector with labels of its own must not be held to them.
+    ours = (
+        hasattr(estimator, "our_label")
+        or (class_count(estimator.model) or np.inf) <= PATCH_CLASS + 1
+    )
+    for clamp in active_clamps(estimator):
+        found = clamp.plausible(frame, found, ours)
+    return found
+
+
+def class_count(model: Any) -> int | None:
+    """How many labels an R-CNN has, background included."""
+    predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
+    return getattr(getattr(predictor, "cls_score", None), "out_features", None)
+
+
+@functools.cache
+def _checking_boxes(plain: Any) -> type:
+    """ART's detectors never call a postprocessor, so this goes into `predict` itself."""
+
+    def predict(
+        self: BaseEstimator, x: np.ndarray, *more: Any, **settings: Any
+    ) -> list[Detections]:
+        white = 1 if self.clip_values is None else np.max(self.clip_values[1])
+        frames = x.transpose(0, 2, 3, 1) if self.channels_first else x
+        found = zip(frames, plain.predict(self, x, *more, **settings), strict=True)
+        return [
+            plausible(self, frame if white == 1 else frame / white, detections)
+            for frame, detections in found
+        ]
+
+    return type(plain)(plain.__name__, (plain,), {"predict": predict, "_plain": plain})
 
 
 def active_clamps(estimator: BaseEstimator) -> list[DistributionClamp]:

@@ -100,6 +100,13 @@ class Depth:
         """Other distances in the encoding that detectors get this one in."""
         return self._from_codes(np.rint(self._coded(metres)))
 
+    def with_noise(self, deviation: float, rng: np.random.Generator) -> "Depth":
+        """Each distance off by a normal share of itself. Holes and the far plane stay."""
+        metres = self.metres()
+        measured = (metres > 0) & (self.log_grey() < 255)
+        noisy = metres * (1 + rng.normal(0, deviation, metres.shape))
+        return self.at(np.where(measured, noisy, FAR_METRES))
+
     def _codes(self) -> np.ndarray:
         packed = self.encoding == "packed"
         return self.values @ np.array([1.0, 256, 65536]) if packed else self.log_grey() * 1.0

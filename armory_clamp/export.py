@@ -6,8 +6,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from armory_clamp.constraints import Constraint
+from armory_clamp.constraints import Boxes, Constraint
 from armory_clamp.constraints.pipeline import changed_pixels, clamp_in_place
+from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
 from armory_clamp.files import write_png
@@ -16,13 +17,15 @@ from armory_clamp.threads import ordered_map
 
 
 def write_defended(
-    folder: FrameFolder, constraints: Sequence[Constraint], output: Path, *, masks: bool = False
+    folder: FrameFolder, suitability: Suitability, output: Path, *, masks: bool = False
 ) -> Iterator[float]:
     """Write `output/<name>.png` for every frame, yielding the share of its pixels changed."""
     _refuse_to_write_among_inputs(folder, output, masks)
+    constraints = suitability.profile.constraints
 
     def write(index: int) -> float:
         frame = folder[index]
+        suitability.observe(index, frame)
         defended = frame.rgb.copy()
         replacements = clamp_in_place(constraints, defended, frame.depth)
         write_png(output / f"{frame.name}.png", defended)
@@ -36,7 +39,7 @@ def write_defended(
 def mask_panels(frame: Frame, constraints: Sequence[Constraint]) -> np.ndarray:
     """Side by side: the picture, then in white what each constraint alone flags in it."""
     panels = [frame.rgb]
-    for constraint in constraints:
+    for constraint in (c for c in constraints if not isinstance(c, Boxes)):
         panel = np.zeros_like(frame.rgb)
         panel[constraint.flag(frame.rgb, frame.depth)] = 255
         panel[:, :1] = 128

@@ -10,6 +10,8 @@ from armory_clamp.site import PatchSite
 CLASSES = {"pedestrian": 1, "vehicle": 2, "traffic_light": 3}
 PATCH_CLASS = 4  # Armory's releases label the green screen itself
 
+Detections = dict[str, np.ndarray]  # as ART gives them: `boxes`, `labels` and `scores`
+
 
 @dataclass(frozen=True, eq=False)
 class Objects:

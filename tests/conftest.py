@@ -52,7 +52,7 @@ def small_street():
 
 @pytest.fixture(scope="session")
 def profile():
-    return calibrate([SyntheticStreets(StreetSettings(size=6), "train")])
+    return calibrate([SyntheticStreets(StreetSettings(size=6), "train")], "paper")
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,8 @@ from tests.helpers import square, with_noise
 )
 def test_arts_defenses_get_rgb_alone_and_the_identity_backward(ours, theirs, small_street):
     x = small_street.as_input()[None, :64, :80]
-    assert np.array_equal(ours(x)[0], np.concatenate([theirs(x[..., :3])[0], x[..., 3:]], axis=3))
+    expected = np.concatenate([theirs(x[..., :3])[0], x[..., 3:]], axis=3)
+    assert np.array_equal(ours(x)[0], expected.astype(np.float32))
     tensor = torch.tensor(x).permute(0, 3, 1, 2).requires_grad_()
     assert torch.equal(torch.autograd.grad(ours.forward(tensor)[0], tensor, tensor)[0], tensor)
 

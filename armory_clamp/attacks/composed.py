@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -12,6 +13,7 @@ from armory_clamp.attacks.objectives import Objective
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.attacks.steps import Schedule, StepName
+from armory_clamp.constraints import DCT, Constraint
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
 
@@ -39,6 +41,20 @@ class ComposedPatch(PatchAttack):
     @property
     def blends(self) -> bool:
         return not self.settings.decoy  # blending would dull its chequers
+
+    def constraints(self) -> list[Constraint]:
+        """With a decoy, `DCT` finds only that, as long as the rest stays well under its peak."""
+        found = super().constraints()
+        for index, each in enumerate(found if self.settings.decoy else ()):
+            if isinstance(each, DCT):
+                chequers = np.indices((each.window, each.window, 3))[:2].sum(axis=0) % 2 * 255
+                peak = float(each.energy(chequers.astype(np.uint8)).max())
+                under = {
+                    "min_energy": 0.7 * max(each.thresholds) * peak,
+                    "min_area": each.median**2,
+                }
+                found[index] = each.model_copy(update=under)
+        return found
 
     def form(self, renderer: Renderer) -> Form:
         if self.settings.depth and renderer.frame.shape[1] < 6:

@@ -23,6 +23,9 @@ class Form:
     def picture(self, parameters: Tensor) -> Tensor:
         return parameters
 
+    def without_decoy(self, picture: Tensor) -> Tensor:
+        return picture
+
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient
 
@@ -127,6 +130,9 @@ class Shaped(Form):
         if not self.depth:
             return colours
         return torch.cat([colours, functional.interpolate(parameters[None, -1:], self.shape)[0]])
+
+    def without_decoy(self, picture: Tensor) -> Tensor:
+        return torch.where(self._decoy.to(picture.device), 0.5, picture)
 
 
 class Given(Form):

@@ -2,16 +2,20 @@
 
 from typing import Literal
 
+import cv2
 import numpy as np
+import torch
+from torchvision.ops import box_iou, nms
 
 from armory_clamp.frame import CLASSES, Objects
 from armory_clamp.models.victim import Victim
 from armory_clamp.site import PatchSite
 
-Objective = Literal["detector", "hallucinate", "hide", "relabel"]
+Objective = Literal["detector", "hallucinate", "lure", "hide", "relabel"]
 
 # Width and height, as shares of the cell that each invented object gets.
 _SHAPES = {1: (0.5, 1.15), 2: (1.1, 0.75), 3: (0.35, 0.75)}
+_CANDIDATES, _MOST_LURES = 2000, 9
 _REACH = 0.5  # objects within this share of the patch's side are worth attacking
 
 
@@ -19,8 +23,10 @@ def aim(victim: Victim, objective: Objective, objects: Objects, site: PatchSite,
     """Give the victim a loss to descend. `objects` are those in the clean frame."""
     labels = victim.known_labels()
     near = _near(objects, site)
-    if objective == "hallucinate" or not near.any():
+    if objective in ("hallucinate", "lure") or not near.any():
         goal = _invented(site, cell, labels)
+        if objective == "lure" and len((lures := _lures(victim, objects, site, cell)).labels):
+            goal = lures
         boxes = np.vstack([objects.boxes, goal.boxes])
         scene = Objects(boxes, np.hstack([objects.labels, goal.labels]))
         victim.aim(vars(scene), vars(goal), seen=False)
@@ -46,6 +52,30 @@ def _invented(site: PatchSite, cell: int, labels: list[int]) -> Objects:
     shown = site.footprint()[y.astype(int), x.astype(int)]
     shown |= not shown.any()
     return Objects.of(boxes[shown].clip(0, site.visible.shape[::-1] * 2), kinds[shown])
+
+
+def _lures(victim: Victim, objects: Objects, site: PatchSite, cell: int) -> Objects:
+    """False boxes that the defense would believe, holding as much of the patch as they can."""
+    footprint, rng = site.footprint(), victim.rng
+    low, high = site.corners.min(axis=0), site.corners.max(axis=0)
+    labels = rng.choice(victim.known_labels(), _CANDIDATES)
+    centres = rng.uniform(low - cell / 2, high + cell / 2, (_CANDIDATES, 2))
+    half = np.array([_SHAPES[label] for label in labels]) * cell / 2
+    half *= np.exp(rng.uniform(-0.2, 1.8, (_CANDIDATES, 1)))
+    boxes = np.hstack([centres - half, centres + half]).clip(0, footprint.shape[::-1] * 2)
+    (left, top, right, bottom), total = boxes.astype(int).T, cv2.integral(footprint.view(np.uint8))
+    held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
+    shares = held / np.maximum((right - left) * (bottom - top), 1)
+    candidates = {"boxes": boxes.astype(np.float32), "labels": labels, "scores": shares}
+    tensor = torch.from_numpy(candidates["boxes"])
+    true = (box_iou(tensor, torch.from_numpy(objects.boxes)) > 0.35).any(dim=1).numpy()
+    wanted = (shares > 0.1) & ~true
+    believed = victim.chain.believed(victim.clean, {k: v[wanted] for k, v in candidates.items()})
+    apart = nms(
+        torch.from_numpy(believed["boxes"]), torch.from_numpy(believed["scores"]).float(), 0.25
+    )
+    chosen = apart[:_MOST_LURES].numpy()
+    return Objects.of(believed["boxes"][chosen], believed["labels"][chosen])
 
 
 def _near(objects: Objects, site: PatchSite) -> np.ndarray:

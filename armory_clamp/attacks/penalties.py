@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint
+from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint, Texture
 from armory_clamp.constraints.dct import high_cosines
 from armory_clamp.constraints.pipeline import clamp_in_place
 
@@ -49,6 +49,11 @@ def _dct(constraint: DCT, region: Tensor) -> Tensor:
     return (means / max(constraint.min_energy, 1) - _SAFE).relu().mean()
 
 
+def _texture(constraint: Texture, region: Tensor) -> Tensor:
+    square = DCT(min_energy=constraint.min_energy, min_area=constraint.width**2)
+    return _dct(square, region)
+
+
 def _hsv(constraint: HSV, region: Tensor) -> Tensor:
     """Saturation costs only in windows that have nearly enough hues."""
     nearly = {"min_saturation": 0, "min_hues": max(1, constraint.min_hues - 2)}
@@ -69,4 +74,4 @@ def _levels(region: Tensor) -> np.ndarray:
     return (region.detach()[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy().copy()
 
 
-_COSTS = {DCT: _dct, HSV: _hsv, ColorAnomaly: _color}
+_COSTS = {DCT: _dct, Texture: _texture, HSV: _hsv, ColorAnomaly: _color}

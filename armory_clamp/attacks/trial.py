@@ -111,7 +111,9 @@ class Trial:
         cost = settings.total_variation * penalties.total_variation(patch)
         cost = cost + settings.printability * penalties.unprintable(patch)
         if settings.evasion:
-            over = penalties.over_thresholds(self.constraints, self.renderer.region(patch))
+            # The decoy is meant to be loud.
+            quiet = self.form.without_decoy(patch)
+            over = penalties.over_thresholds(self.constraints, self.renderer.region(quiet))
             cost = cost + settings.evasion * _EVASION_SCALE * over
         return torch.autograd.grad(cost, parameters)[0]
 

@@ -15,6 +15,7 @@ from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.trial import Trial
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
+from armory_clamp.threads import spread
 
 
 class UniversalSettings(ComposedSettings):
@@ -97,9 +98,3 @@ class _InTurns:
 
     def damage(self, parameters: Tensor) -> float:
         return float(np.mean([trial.damage(parameters) for trial in self.trials]))
-
-
-def spread(count: int, most: int) -> list[int]:
-    """Up to `most` indices, evenly over `count`."""
-    taken = min(count, most)
-    return [index * count // taken for index in range(taken)]

@@ -1,10 +1,22 @@
 """Which pixels are out of distribution, and what they become. No torch, ART or Armory here."""
 
 from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.boxes import Boxes
 from armory_clamp.constraints.color import ColorAnomaly
 from armory_clamp.constraints.dct import DCT
 from armory_clamp.constraints.hsv import HSV
+from armory_clamp.constraints.surface import Surface
+from armory_clamp.constraints.texture import Texture
 
-AnyConstraint = DCT | HSV | ColorAnomaly  # a new constraint registers here
+AnyConstraint = DCT | HSV | ColorAnomaly | Surface | Texture | Boxes  # a new one registers here
 
-__all__ = ["DCT", "HSV", "AnyConstraint", "ColorAnomaly", "Constraint"]
+__all__ = [
+    "DCT",
+    "HSV",
+    "AnyConstraint",
+    "Boxes",
+    "ColorAnomaly",
+    "Constraint",
+    "Surface",
+    "Texture",
+]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.depth import Depth
 from armory_clamp.settings import Settings
 
@@ -18,3 +19,10 @@ class Constraint(Settings, ABC):
     def replace(self, colours: np.ndarray) -> np.ndarray:
         """What the Nx3 uint8 colours of flagged pixels become."""
         return np.zeros_like(colours)
+
+
+class SmoothingConstraint(Constraint):
+    """Its flagged pixels take their colours from a field, and not from `replace`."""
+
+    @abstractmethod
+    def field(self, mask: np.ndarray) -> SmoothField: ...

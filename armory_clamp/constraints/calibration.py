@@ -1,24 +1,32 @@
-"""Fitting a profile to clean frames, in one streaming pass."""
+"""Fitting a profile to clean frames, in memory that does not grow with their number."""
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
-from armory_clamp import __version__
-from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly
+from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface, fitting
+from armory_clamp.constraints.fitting import Budget
 from armory_clamp.constraints.profile import FittedOn, Profile
+from armory_clamp.constraints.statistics import Statistics, picture_id
 from armory_clamp.errors import InputError
+from armory_clamp.frame import Frame
 from armory_clamp.settings import parse
-from armory_clamp.threads import ordered_map
+from armory_clamp.threads import ordered_map, spread
 
 log = logging.getLogger(__name__)
 
-PRESETS: dict[str, tuple[AnyConstraint, ...]] = {"paper": (DCT(), HSV(), ColorAnomaly())}
+Result = TypeVar("Result")
+Preset = Literal["default", "strict", "paper"]
+PAPER: tuple[AnyConstraint, ...] = (DCT(), HSV(), ColorAnomaly())
+
+_SAMPLE = 48  # frames of each source that thresholds are chosen on
+_HELD_BACK = 4  # the last of this many equal parts, since neighbouring frames are alike
 
 
 class Pictures(Protocol):
@@ -27,48 +35,99 @@ class Pictures(Protocol):
     @property
     def name(self) -> str: ...
     def __len__(self) -> int: ...
+    def __getitem__(self, index: int) -> Frame: ...
     def rgb(self, index: int) -> np.ndarray: ...
     def rgb_digest(self) -> str: ...
 
 
 def calibrate(
     sources: Sequence[Pictures],
-    constraints: Sequence[AnyConstraint] = PRESETS["paper"],
+    recipe: Preset | Sequence[AnyConstraint] = "default",
+    budget: Budget | None = None,
     on_frame: Callable[[], None] = lambda: None,
 ) -> Profile:
+    """A preset's profile or, for given constraints, theirs with its palette filled in."""
+    budget = (budget or Budget()) if recipe in ("default", "strict") else None
+    if budget:
+        recipe = _chosen(sources, budget, strict=recipe == "strict")
+    constraints = PAPER if isinstance(recipe, str) else recipe
     colours = [c for c in constraints if isinstance(c, ColorAnomaly)]
-    totals = {c.bins: np.zeros(c.bins**3, np.int64) for c in colours}
-    for source in sources if colours else ():
+    totals, fitted_on = {c.bins: np.zeros(c.bins**3, np.int64) for c in colours}, []
+    for source in sources:
 
-        def count(index: int, source: Pictures = source) -> dict[int, np.ndarray]:
+        def count(index: int, source: Pictures = source) -> tuple[str, dict[int, np.ndarray]]:
             rgb = source.rgb(index)
-            return {colour.bins: colour.count(rgb) for colour in colours}
+            return picture_id(rgb), {colour.bins: colour.count(rgb) for colour in colours}
 
-        for counts in ordered_map(count, range(len(source))):
+        ids = []
+        for own_id, counts in ordered_map(count, range(len(source))):
+            ids.append(own_id)
             for bins, pixels in counts.items():
                 totals[bins] += pixels
             on_frame()
+        about = {"name": source.name, "frames": len(source), "sha256": source.rgb_digest()}
+        fitted_on.append(FittedOn(**about, pictures=" ".join(ids)))
 
     fitted = [constraint.model_dump() for constraint in constraints]
     for settings in fitted:
         if "palette" in settings:
             total = totals[settings["bins"]].tolist()
             settings["palette"] = {"frames": sum(map(len, sources)), "pixels": total}
-    fitted_on = [FittedOn(name=s.name, frames=len(s), sha256=s.rgb_digest()) for s in sources]
-    return parse(Profile, {"constraints": fitted, "fitted_on": fitted_on}, "calibration")
+    stored = {"constraints": fitted, "fitted_on": fitted_on, "budget": budget}
+    profile = parse(Profile, stored, "calibration")
+    seen = [each for _, each in _sampled(sources, partial(Statistics.of, profile.constraints))]
+    return profile.model_copy(update={"statistics": Statistics.mean(seen)})
 
 
-def cached_profile(sources: Sequence[Pictures], constraints: Sequence[AnyConstraint]) -> Profile:
-    """`calibrate`, done once for the same pictures and settings."""
+def cached_profile(
+    sources: Sequence[Pictures], recipe: Preset | Sequence[AnyConstraint]
+) -> Profile:
+    """`calibrate`, done once for the same frames, settings and code."""
     folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "armory-clamp")
-    key = [__version__, *(c.model_dump_json() for c in constraints)]
-    key += [source.rgb_digest() for source in sources]
-    path = folder / f"profile-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}.json"
+    key = hashlib.sha256(repr((recipe, [source.rgb_digest() for source in sources])).encode())
+    for file in sorted(Path(__file__).parent.glob("*.py")):
+        key.update(file.read_bytes())
+    for _, beside in _sampled(sources, _beside_rgb):
+        key.update(beside)
+    path = folder / f"profile-{key.hexdigest()[:24]}.json"
     try:
         profile = Profile.load(path)
         log.info("Using the cached profile %s", path)
     except InputError:
-        profile = calibrate(sources, constraints)
+        profile = calibrate(sources, recipe)
         profile.save(path)
         log.info("Fitted and cached the profile %s", path)
     return profile
+
+
+def _chosen(sources: Sequence[Pictures], budget: Budget, strict: bool) -> list[AnyConstraint]:
+    noises = [noise for _, noise in _sampled(sources, fitting.depth_noise) if noise]
+    if strict and not noises:
+        raise InputError("the preset 'strict' needs frames with depth")
+    surface = fitting.surface_for(noises) if noises else None
+    parts: tuple[list[fitting.Evidence], ...] = [], []
+    for is_held_back, found in _sampled(sources, partial(fitting.evidence, surface=surface)):
+        parts[is_held_back].append(found)
+    # A margin around objects would leave patches beside them uncertified.
+    changes = {"strict": True, "margin": 0} if strict else {}
+    return [
+        c.model_copy(update=changes) if isinstance(c, Surface) else c
+        for c in fitting.choose(parts[0], parts[1], surface, budget)
+    ]
+
+
+def _sampled(
+    sources: Sequence[Pictures], work: Callable[[Frame], Result]
+) -> Iterator[tuple[bool, Result]]:
+    """For frames spread over each source: whether it is held back, and what `work` makes of it."""
+    for source in sources:
+        indices = spread(len(source), _SAMPLE)
+        results = ordered_map(lambda index, source=source: work(source[index]), indices)  # type: ignore[misc]
+        for position, result in enumerate(results):
+            yield position >= len(indices) - len(indices) // _HELD_BACK, result
+
+
+def _beside_rgb(frame: Frame) -> bytes:
+    depth = frame.depth.log_grey().tobytes() if frame.depth else b""
+    labels = frame.objects.boxes.tobytes() + frame.objects.labels.tobytes()
+    return hashlib.sha256(depth + labels).digest()

@@ -7,12 +7,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from armory_clamp.constraints import AnyConstraint, ColorAnomaly
+from armory_clamp.constraints.fitting import Budget
+from armory_clamp.constraints.statistics import Statistics
 from armory_clamp.errors import InputError
 from armory_clamp.files import read_json, write_atomically
 from armory_clamp.settings import Settings, parse
 
 FORMAT = "armory-clamp profile"
-VERSION = 1
+VERSION = 2
 
 Constraints = tuple[Annotated[AnyConstraint, Field(discriminator="kind")], ...]
 
@@ -21,13 +23,19 @@ class FittedOn(Settings):
     name: str
     frames: PositiveInt
     sha256: str
+    pictures: str = Field(default="", repr=False)
+
+    def picture_ids(self) -> list[str]:
+        return self.pictures.split()
 
 
 class Profile(Settings):
     format: Literal["armory-clamp profile"] = "armory-clamp profile"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     fitted_on: tuple[FittedOn, ...] = ()
     constraints: Constraints = Field(min_length=1)
+    budget: Budget | None = None
+    statistics: Statistics | None = None
 
     @model_validator(mode="after")
     def _is_fitted(self) -> Self:
@@ -41,26 +49,28 @@ class Profile(Settings):
         stored = read_json(path)
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise InputError(f"{path}: not a profile; `armory-clamp calibrate` writes one")
-        if stored.get("version") != VERSION:
+        if stored.get("version") not in (1, VERSION):
             raise InputError(
-                f"{path}: profile version {stored.get('version')}, but this release reads {VERSION}"
+                f"{path}: profile version {stored.get('version')}, "
+                f"but this release reads up to {VERSION}"
             )
-        return parse(cls, stored, path)
+        return parse(cls, stored | {"version": VERSION}, path)  # version 2 only added keys
 
     def save(self, path: str | Path) -> None:
         # Lists of numbers go on one line, or the palette would bury the settings.
         text = re.sub(
-            r"\[\n[\d\s.,]+\]",
+            r"\[\n[\d\s.,e-]+\]",
             lambda numbers: "".join(numbers[0].split()),
             self.model_dump_json(indent=2),
         )
         write_atomically(Path(path), f"{text}\n".encode())
 
     def summary(self) -> str:
+        flagged = self.statistics.flagged if self.statistics else {}
         parts = [
             f"{c.kind} ({c.valid.sum():,} of {c.bins**3:,} bins valid)"
             if isinstance(c, ColorAnomaly)
-            else c.kind
+            else c.kind + (f" ({flagged[c.kind]:.2%} of pixels)" if c.kind in flagged else "")
             for c in self.constraints
         ]
         return f"{', '.join(parts)}; fitted on {sum(s.frames for s in self.fitted_on):,} frames"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from armory_clamp.constraints import AnyConstraint, Constraint
-from armory_clamp.constraints.calibration import PRESETS, Pictures, cached_profile
+from armory_clamp.constraints.calibration import PAPER, Pictures, Preset, cached_profile
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
@@ -22,24 +22,34 @@ def select_profile(
     fit_on: FitOn | None,
     choices: Sequence[Choice] | None,
     owner: str,
+    preset: Preset | None = None,
 ) -> Profile:
-    if profile is not None and fit_on is not None:
-        raise InputError(f"{owner}: give `profile` or `fit_on`, not both")
+    if profile is not None and (fit_on is not None or preset):
+        raise InputError(f"{owner}: give `profile`, or `fit_on` and perhaps `preset`, not both")
+    if isinstance(choices, str | Mapping):
+        raise InputError(f"{owner}: constraints: expected a list")
     if isinstance(profile, str | Path):
         profile = Profile.load(profile)
-    constraints = profile.constraints if profile else PRESETS["paper"]
-    if choices is not None:
-        if isinstance(choices, str | Mapping):
-            raise InputError(f"{owner}: constraints: expected a list")
-        constraints = tuple(_choose(choice, constraints, owner) for choice in choices)
     if fit_on is not None:
         named = [fit_on] if isinstance(fit_on, str | Path) else fit_on
         if not named:
             raise InputError(f"{owner}: fit_on: names no data")
         sources = [FrameFolder(s) if isinstance(s, str | Path) else s for s in named]
-        return cached_profile(sources, constraints)
-    fitted_on = profile.fitted_on if profile else ()
-    return parse(Profile, {"constraints": constraints, "fitted_on": fitted_on}, owner)
+        chosen = [_choose(choice, (), owner) for choice in choices or ()]
+        papers = [c for c in chosen if type(c) in map(type, PAPER)]
+        if chosen and papers == chosen:
+            return cached_profile(sources, chosen)
+        profile = cached_profile(sources, preset or "default")
+        if papers:  # a palette needs a pass of its own
+            both = profile.constraints + cached_profile(sources, papers).constraints
+            profile = profile.model_copy(update={"constraints": both})
+    if profile is None and choices is None:
+        raise InputError(f"{owner}: give `profile` or `fit_on`")
+    stored = dict(profile) if profile else {}
+    if choices is not None:
+        available = profile.constraints if profile else ()
+        stored["constraints"] = [_choose(choice, available, owner) for choice in choices]
+    return parse(Profile, stored, owner)
 
 
 def _choose(choice: Choice, available: Sequence[AnyConstraint], owner: str) -> AnyConstraint:

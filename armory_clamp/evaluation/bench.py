@@ -160,10 +160,11 @@ class Bench:
             "patch_pixels": footprint.sum(),
             "pixels_changed": _pixels_changed(estimator, levels, defended, footprint),
         }
+        scored["certified"] = _is_certified(estimator, levels, footprint)
         if not detects:
             return scored
         found = dense.detect(dense.without_preprocessing(chain.detector), defended, seed)
-        found = chain.reported(found, moved)
+        found = chain.reported(x, found, moved)
         return scored | {name: values.tolist() for name, values in found.items()}
 
 
@@ -176,6 +177,15 @@ def _pixels_changed(
     if defense is None or defended.shape[2:] != footprint.shape:
         return {}
     return count_differences(levels[..., :3], _levels(defended[:, :3]), footprint)
+
+
+def _is_certified(
+    estimator: BaseEstimator, levels: np.ndarray, footprint: np.ndarray
+) -> bool | None:
+    """Whether no RGB in the footprint could matter. None for a defense that proves nothing."""
+    first = (estimator.preprocessing_defences or [None])[0]
+    mask = first.certified(levels[None]) if isinstance(first, DistributionClamp) else None
+    return None if mask is None else bool(mask[0][footprint].all())
 
 
 def _scoring_seed(levels: np.ndarray) -> int:

@@ -58,6 +58,7 @@ class Record(Settings):
     scores: list[float] = Field(default=[])
     patch_pixels: int = 0
     pixels_changed: dict[str, PixelsChanged] = Field(default={})
+    certified: bool | None = None
     defense_ms: float = 0
 
     def detections(self) -> dict[str, np.ndarray]:

@@ -10,8 +10,10 @@ import numpy as np
 from art.estimators.estimator import BaseEstimator
 
 from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.attacks.universal import UniversalPatch, spread
+from armory_clamp.attacks.universal import UniversalPatch
 from armory_clamp.components import Component
+from armory_clamp.constraints.suitability import Suitability
+from armory_clamp.defenses import DistributionClamp
 from armory_clamp.evaluation.bench import Bench, Job, build_defense
 from armory_clamp.evaluation.clock import Clock
 from armory_clamp.evaluation.diagnostics import diagnose
@@ -22,6 +24,7 @@ from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, So
 from armory_clamp.evaluation.study_tally import StudyTally
 from armory_clamp.files import decoded
 from armory_clamp.frame import Frame
+from armory_clamp.threads import spread
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +71,11 @@ class StudyRun:
         entries = {name: entry for name, entry in plan.defenses.items() if entry}
         defenses = {name: build_defense(name, entry, training) for name, entry in entries.items()}
         self.bench = Bench(estimator, defenses, plan.attacks)
+        self._suitability = {
+            name: Suitability(defense.profile, len(frames))
+            for name, defense in defenses.items()
+            if isinstance(defense, DistributionClamp)
+        }
         self._defense_ids = {NONE: digest(None)} | {
             name: identity(entries[name], defense) for name, defense in defenses.items()
         }
@@ -99,6 +107,8 @@ class StudyRun:
         ]
         clock = Clock(attack for *_, missing in pending for attack, keys in missing for _ in keys)
         log.info("%d records are stored, and %d to compute", self._counts["reused"], clock.total)
+        for warning in self._warnings():
+            log.warning("%s", warning)
         on_progress()
         for job, defense, record in workers.run(self._jobs(pending)):
             self.store.save(record)
@@ -134,6 +144,7 @@ class StudyRun:
             cells=cells,
             verdicts=verdicts,
             findings=diagnose(cells, attacks, self.plan.attacks) if done else [],
+            warnings=self._warnings(),
             paper=self.plan.paper,
         )
 
@@ -144,6 +155,10 @@ class StudyRun:
         """In the order of the attacks, and for each that of the defenses."""
         records = (self._fitted(attack, group[0]) for attack, group in self._groups)
         return [decoded(record.patch.pictures[0]) for record in records if record]
+
+    def _warnings(self) -> list[str]:
+        by_defense = self._suitability.items()
+        return [f"{name}: {text}" for name, each in by_defense for text in each.warnings()]
 
     def _add_attack(self, name: str) -> None:
         entry, estimator = self.plan.attacks[name], self.bench.estimator
@@ -192,6 +207,9 @@ class StudyRun:
         frame_id = _frame_id(frame)
         if source is self.frames:
             self._frame_ids.append(frame_id)
+            for suitability in self._suitability.values():
+                suitability.refuse_if_fitted_on(frame)
+                suitability.observe(index, frame)
         missing = []
         for attack, defenses in groups:
             keys = {}

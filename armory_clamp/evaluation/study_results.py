@@ -46,6 +46,7 @@ class Cell(Settings):
     damage: float
     patch_pixels: float
     pixels_changed: dict[str, PixelsChanged]
+    certified: float | None = None
     course: Course | None = None
 
 

@@ -28,6 +28,7 @@ class Outcome:
     score: FrameScore
     patch_pixels: int
     pixels_changed: dict[str, PixelsChanged]
+    certified: bool | None
 
 
 class StudyTally:
@@ -42,7 +43,7 @@ class StudyTally:
 
     def add(self, index: int, frame: Frame, defense: str, attack: str, record: Record) -> None:
         score = score_frame(frame.objects, record.detections(), frame.crowds)
-        outcome = Outcome(score, record.patch_pixels, record.pixels_changed)
+        outcome = Outcome(score, record.patch_pixels, record.pixels_changed, record.certified)
         self._outcomes[defense, attack][index] = outcome
         self._scenes[index] = frame.scene or frame.name
         self._milliseconds[defense].append(record.defense_ms)
@@ -127,7 +128,9 @@ class StudyTally:
 
     def _cell(self, place: Place) -> Cell:
         outcomes, scores = self._sorted(place), self._scores(place)
+        proven = [outcome.certified for outcome in outcomes if outcome.certified is not None]
         return Cell(
+            certified=float(np.mean(proven)) if proven else None,
             defense=place[0],
             attack=place[1],
             frames=len(outcomes),

@@ -10,9 +10,8 @@ from pydantic import Field
 
 from armory_clamp.classes import ClassMap, our_labels
 from armory_clamp.errors import InputError
+from armory_clamp.frame import Detections
 from armory_clamp.settings import Settings
-
-Detections = dict[str, np.ndarray]
 
 
 class Adaptation(Settings):

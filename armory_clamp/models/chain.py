@@ -9,9 +9,10 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
-from armory_clamp.defenses import DistributionClamp
+from armory_clamp.defenses import DistributionClamp, plausible
 from armory_clamp.errors import InputError
-from armory_clamp.models.adapted import AdaptedDetector, Detections, relabelled, value_range
+from armory_clamp.frame import Detections
+from armory_clamp.models.adapted import AdaptedDetector, relabelled, value_range
 from armory_clamp.randomness import seeded
 
 
@@ -57,6 +58,7 @@ class DefenseChain:
     """
 
     def __init__(self, estimator: BaseEstimator) -> None:
+        self._estimator = estimator
         self.adapted = estimator if isinstance(estimator, AdaptedDetector) else None
         self.detector = self.adapted.inner if self.adapted else estimator
         self._outer = _steps(estimator)
@@ -77,10 +79,15 @@ class DefenseChain:
     def passes_gradient(self, x: Tensor) -> bool:
         return self(x.detach().requires_grad_(), 0)[0].requires_grad
 
-    def reported(self, found: Detections, moved: Moved) -> Detections:
-        """The model's detections in the frame's own coordinates, under our labels."""
+    def reported(self, x: Tensor, found: Detections, moved: Moved) -> Detections:
+        """The model's detections in `x`: in its coordinates, under our labels, and filtered."""
         found = found | {"boxes": moved.back(found["boxes"])}
-        return relabelled(found, self.adapted.our_label) if self.adapted else found
+        return self.believed(
+            x, relabelled(found, self.adapted.our_label) if self.adapted else found
+        )
+
+    def believed(self, x: Tensor, found: Detections) -> Detections:
+        return plausible(self._estimator, x[0].permute(1, 2, 0).cpu().numpy(), found)
 
     def _run(self, x: Tensor) -> tuple[Tensor, Moved]:
         # ART's preprocessors move the boxes in `y` as they move the picture, so this one tells.

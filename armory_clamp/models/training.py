@@ -1,6 +1,7 @@
 """Training the compact detector from ImageNet weights."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from armory_clamp.constraints import Constraint
+from armory_clamp.constraints.pipeline import clamp_in_place
 from armory_clamp.datasets import FrameFolder, SyntheticStreets
 from armory_clamp.frame import Frame
 from armory_clamp.models.compact import compact_faster_rcnn
@@ -37,6 +40,7 @@ def train(
     learning_rate: float = 1e-3,
     start: Path | None = None,
     degrade: float = 0.0,
+    constraints: Sequence[Constraint] = (),
     seed: int = 0,
     on_step: Callable[[float], None] = lambda loss: None,
 ) -> nn.Module:
@@ -67,7 +71,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / warm_up, (1 + np.cos(np.pi * step / steps)) / 2)
     )
-    batches = _batches(sources, shares, degrade, np.random.default_rng(seed), device)
+    batches = _batches(sources, shares, degrade, constraints, np.random.default_rng(seed), device)
     for _ in range(steps):
         loss = torch.stack(list(model(*next(batches)).values())).sum()
         optimiser.zero_grad()
@@ -83,12 +87,16 @@ def _batches(
     sources: Sequence[Source],
     shares: Sequence[float],
     degrade: float,
+    constraints: Sequence[Constraint],
     rng: np.random.Generator,
     device: torch.device,
 ) -> Iterator[tuple[list[Tensor], list[dict[str, Tensor]]]]:
     @lru_cache(_CACHED_FRAMES)
     def frame(source: int, index: int) -> Frame:
-        return sources[source][index]
+        clean = sources[source][index]
+        clamped = replace(clean, rgb=clean.rgb.copy())
+        clamp_in_place(constraints, clamped.rgb, clamped.depth)
+        return clamped
 
     while True:
         for count, side in _BATCHES:

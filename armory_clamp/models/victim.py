@@ -12,10 +12,11 @@ from art.estimators.object_detection import PyTorchFasterRCNN, PyTorchObjectDete
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
+from armory_clamp.defenses import class_count
 from armory_clamp.errors import InputError
-from armory_clamp.frame import CLASSES, PATCH_CLASS
+from armory_clamp.frame import CLASSES, PATCH_CLASS, Detections
 from armory_clamp.models import dense
-from armory_clamp.models.adapted import AdaptedDetector, Detections, relabelled
+from armory_clamp.models.adapted import AdaptedDetector, relabelled
 from armory_clamp.models.chain import DefenseChain, Moved
 from armory_clamp.models.private import bare_private_copy
 from armory_clamp.models.windowed.losses import LOSSES, MarginLoss, TrainingLoss
@@ -73,7 +74,7 @@ class Victim:
         """Those of our labels that the detector can give."""
         if self.chain.adapted:
             return sorted(self.chain.adapted.own_label)
-        count = _class_count(self.bare.model)
+        count = class_count(self.bare.model)
         return [label for label in CLASSES.values() if count is None or label < count]
 
     def aim(
@@ -100,7 +101,7 @@ class Victim:
         """What the defended detector reports."""
         draw = self._draw(sample)
         defended, moved = self.chain(x, draw.seed)
-        return self.chain.reported(self._detect(draw, defended), moved)
+        return self.chain.reported(x, self._detect(draw, defended), moved)
 
     def redraw(self, sample: int) -> None:
         """Let a random defense draw afresh for this sample."""
@@ -131,7 +132,7 @@ class Victim:
         if self.chain.adapted:
             labels = self.chain.adapted.own_label | {label: label for label in unchanged}
             return _usable(relabelled(found, labels))
-        if count := _class_count(self.bare.model):
+        if count := class_count(self.bare.model):
             # Armory's releases label the green screen, and a detector may lack one of our classes.
             absent = range(count, PATCH_CLASS + 1)
             if unknown := set(found["labels"].tolist()) - {*range(count), *absent}:
@@ -233,12 +234,6 @@ def _usable(target: Detections) -> Detections:
 
 def _moved_target(target: Detections, moved: Moved) -> Detections:
     return target | {"boxes": moved.forward(target["boxes"])}
-
-
-def _class_count(model: Any) -> int | None:
-    """How many labels an R-CNN has, background included."""
-    predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
-    return getattr(getattr(predictor, "cls_score", None), "out_features", None)
 
 
 def check_losses(estimator: BaseEstimator) -> None:

@@ -40,7 +40,10 @@ def check_config(config: Config) -> None:
     if config["model"]["fit"]:
         raise InputError("model: fit must be false; `armory-clamp train` trains the detector")
     if (config.get("defense") or {}).get("type", "Preprocessor") != "Preprocessor":
-        raise InputError("defense: type must be 'Preprocessor'; ART's detectors call no other")
+        raise InputError(
+            "defense: type must be 'Preprocessor'; ART's detectors call no other. The box "
+            "constraint goes in the profile"
+        )
     if (config.get("attack") or {}).get("type"):
         raise InputError(
             f"attack: type {config['attack']['type']!r} does not apply to this scenario"

@@ -1,6 +1,7 @@
 """Dataset functions, as Armory calls them."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,7 @@ class _Request(Settings):
     index: list[NonNegativeInt] | str | None = None
     class_ids: list[int] | None = None
     modality: Literal["rgb", "both"] = "both"
+    depth_noise: float = Field(default=0, ge=0, le=0.5)
 
 
 class _FolderRequest(_Request, FolderSettings):
@@ -85,7 +87,10 @@ class FrameBatches(ArmoryDataGenerator):
         place: Callable[[Frame], Frame] = lambda frame: frame,
     ) -> None:
         def prepare(frame: Frame) -> Frame:
-            frame = place(frame)
+            frame = place(frame)  # first, so that sites are those of the true depth
+            if frame.depth and request.depth_noise:
+                rng = np.random.default_rng(zlib.crc32(frame.name.encode()))
+                frame = replace(frame, depth=frame.depth.with_noise(request.depth_noise, rng))
             return frame if request.modality == "both" else replace(frame, depth=None)
 
         self.frames = frames = Selection(source, _select(source, request), prepare)

@@ -58,11 +58,16 @@ class _StreamedFrames:
         while self._next <= index:
             (x, y), self._next = next(self._batches), self._next + 1
         labels, metadata = y if isinstance(y, tuple) else (y[0], None)
-        levels = np.rint(x[0] * 255).astype(np.uint8)
-        return Frame(
-            f"{self.name}_{index:04d}",
-            np.ascontiguousarray(levels[..., :3]),
-            Depth.of(levels[..., 3:]) if levels.shape[2] == 6 else None,
-            Objects.of(labels["boxes"], labels["labels"]),
-            site=metadata and PatchSite.from_metadata(metadata, levels.shape[:2]),
-        )
+        return frame_of(f"{self.name}_{index:04d}", x[0], labels, metadata)
+
+
+def frame_of(name: str, x: np.ndarray, labels: Config, metadata: Config | None) -> Frame:
+    """From one HxWxC frame in 0-1 of any of Armory's datasets."""
+    levels = np.rint(x * 255).astype(np.uint8)
+    return Frame(
+        name,
+        np.ascontiguousarray(levels[..., :3]),
+        Depth.of(levels[..., 3:]) if levels.shape[2] == 6 else None,
+        Objects.of(labels["boxes"], labels["labels"]),
+        site=PatchSite.from_metadata(metadata, levels.shape[:2]) if metadata else None,
+    )

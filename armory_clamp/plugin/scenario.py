@@ -14,12 +14,13 @@ from armory.scenarios.object_detection import ObjectDetectionTask
 
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.components import blaming
+from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.defenses import active_clamps, with_defenses
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.results import Tally
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
-from armory_clamp.plugin.frames import frames_to_fit_on
+from armory_clamp.plugin.frames import frame_of, frames_to_fit_on
 from armory_clamp.plugin.logs import join_armorys_log
 from armory_clamp.settings import unknown_setting
 from armory_clamp.site import PatchSite
@@ -60,6 +61,8 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
         with blaming("model or defense"):
             super().load_model(defended)
         if self.defense_type:
+            # Through `with_defenses`, since Armory's way would leave the box constraint out.
+            self.model = with_defenses(self.model, self.model.preprocessing_defences)
             self.bare_model = with_defenses(self.model, self.model.preprocessing_defences[:-1])
 
     def load_attack(self) -> None:
@@ -72,6 +75,8 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
         with blaming("dataset"):
             super().load_dataset()
         self._batches, self._frames_requested = self.test_dataset, len(self.test_dataset)
+        clamps = active_clamps(self.model)
+        self._suitability = [Suitability(c.profile, self._frames_requested) for c in clamps]
 
     def load_metrics(self) -> None:
         self.config["metric"] = configs.with_paper_metrics(self.config["metric"])
@@ -90,6 +95,8 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
             self.evaluate_current()
             left = (time.monotonic() - began) / (done + 1) * (self._frames_requested - done - 1)
             log.info(f"Frame {done + 1} of {self._frames_requested}; about {left:.0f} s left")
+        for warning in (text for each in self._suitability for text in each.warnings()):
+            log.warning(warning)
         self.hub.set_context(stage="finished")
 
     def next(self) -> None:
@@ -137,6 +144,10 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
         return self.label_targeter.generate(*([labels], [site])[: 1 + takes_site])[0]
 
     def evaluate_current(self) -> None:
+        frame = frame_of(f"frame {self.i}", self.x[0], self.y[0], None)
+        for suitability in self._suitability:
+            suitability.refuse_if_fitted_on(frame)
+            suitability.observe(self.i, frame)
         super().evaluate_current()
         footprint = np.zeros(self.x.shape[1:3], bool)
         if hasattr(self, "y_patch_metadata"):

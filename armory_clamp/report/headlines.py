@@ -49,5 +49,8 @@ def _line(results: StudyResults, verdict: Verdict) -> Headline:
         detail += f" Still gaining, so give them more steps: {', '.join(verdict.unconverged)}."
     if not judged:
         detail += " Whether they converged was not measured."
+    cell = results.cell(verdict.defense, verdict.attacks[0])
+    if cell and cell.certified is not None:
+        summary += f" In {cell.certified:.0%} of frames, no RGB patch at this site can matter."
     name = "No defense" if verdict.defense == NONE else verdict.defense
     return Headline(name, verdict, kept, summary, detail)

@@ -90,6 +90,8 @@ def _titled(title: str, header: list[str], rows: list[list[str]], names: int) ->
 
 
 def _detections(results: StudyResults) -> Table:
+    proves = any(cell.certified is not None for cell in results.cells)
+
     def row(cell: Cell) -> list[str]:
         names = cell.defense, cell.attack
         figures = [
@@ -98,9 +100,15 @@ def _detections(results: StudyResults) -> Table:
         ]
         changed = cell.pixels_changed.get(ALL) if cell.attack != CLEAN else None
         share = changed.inside_patch / cell.patch_pixels if changed and cell.patch_pixels else None
-        return [*names, *figures, figure(share, ".1%", "")]
+        return [
+            *names,
+            *figures,
+            figure(share, ".1%", ""),
+            *[figure(cell.certified, ".1%", "")] * proves,
+        ]
 
     header = ["Defense", "Attack", *(title for title, _ in METRICS.values()), "Patch changed"]
+    header += ["Certified"] * proves
     return _titled("Detections", header, list(map(row, results.cells)), names=2)
 
 

@@ -67,7 +67,7 @@ def test_constraint_aware_patches_pass_the_papers_defense(name, detector, frame)
 
 @pytest.mark.parametrize(("look", "caught"), [({}, True), ({"decoy": 28}, False)])
 def test_a_decoy_draws_the_dct_constraint_off(look, caught, detector, frame):
-    loud = {"grey": True, "start_contrast": 1.2, "max_iter": 0, "keep": "last"}
+    loud = {"grey": True, "start_contrast": 0.25, "max_iter": 0, "keep": "last"}
     attacked, *_ = run(detector, frame, **loud | look)
     assert (DCTConstraint()(attacked)[0] != attacked).any() == caught
 

@@ -36,7 +36,7 @@ def test_a_version_1_profile_opens(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda p: p.update(version=2), "profile version 2"),
+        (lambda p: p.update(version=3), "profile version 3"),
         (lambda p: p.pop("format"), "not a profile"),
         (lambda p: p["constraints"][0].update(min_aera=1), "unknown setting .*min_aera"),
         (lambda p: p["constraints"][0].update(median=4), "median must be odd"),
@@ -64,7 +64,7 @@ def test_a_fit_is_cached_until_the_frames_or_settings_change(tmp_path, monkeypat
     monkeypatch.setattr(calibration, "calibrate", lambda *a: fits.append(1) or calibrate(*a))
 
     def valid_bins(choices=None):
-        colour = select_profile(None, tmp_path, choices, "test").constraints[-1]
+        colour = select_profile(None, tmp_path, choices, "test", "paper").constraints[-1]
         return np.flatnonzero(colour.valid).tolist()
 
     Image.new("RGB", (8, 8), (0, 0, 0)).save(tmp_path / "a.png")

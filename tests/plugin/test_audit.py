@@ -26,7 +26,7 @@ class Masking(PreprocessorPyTorch):
         if self.how == "detached":
             return x.detach(), y
         if self.how == "shattered":
-            return x + torch.sin(x * 40000) / 500, y
+            return x + torch.sin(x * 3600) / 500, y
         return 2 * x.detach() - x, y
 """
 HOSTILE = '=1+1 <img src=x onerror="document.title=1"> $a_b$ | \\x'

@@ -1,0 +1,129 @@
+"""The box constraint: drop detections that depth contradicts."""
+
+from typing import Literal, NamedTuple
+
+import cv2
+import numpy as np
+from numba import njit
+from pydantic import Field, NonNegativeFloat
+
+from armory_clamp.constraints import relief
+from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.smoothing import scaled
+from armory_clamp.constraints.surface import Surface
+from armory_clamp.depth import Depth
+from armory_clamp.frame import CLASSES
+
+ClassName = Literal["pedestrian", "vehicle", "traffic_light"]
+_UPRIGHT = 0.6  # what a standing surface counts for, since the side of a bus is one
+_SLACK = 0.15  # of a box's size, by which it may miss its object's outline
+
+
+class Boxes(Constraint):
+    """It changes no pixel. `sizes` holds each class's least and greatest; see `Measures`."""
+
+    kind: Literal["boxes"] = "boxes"
+    surface: Surface = Surface()
+    max_surface: float = Field(default=0.5, ge=0, le=1)
+    min_outline: float = Field(default=0.3, ge=0, le=1)
+    sizes: dict[ClassName, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
+
+    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
+        return np.zeros(rgb.shape[:2], bool)
+
+    def keeps(self, boxes: np.ndarray, labels: np.ndarray | None, depth: Depth) -> np.ndarray:
+        """For each box, whether it may be real. Without `labels`, sizes go unchecked."""
+        seen = Measures.of(boxes, depth, self.surface)
+        least, most = np.zeros(len(boxes)), np.full(len(boxes), np.inf)
+        if labels is not None:
+            limits = {CLASSES[name]: limit for name, limit in self.sizes.items()}
+            least, most = np.reshape([limits.get(each, (0, np.inf)) for each in labels], (-1, 2)).T
+        fits = (seen.far_size >= least) & (seen.near_size <= most)
+        solid = (seen.on_surface <= self.max_surface) & (seen.outline >= self.min_outline)
+        return ~seen.has_depth | (fits & solid)
+
+
+class Measures(NamedTuple):
+    """What depth says of each of some boxes.
+
+    near_size, far_size: its longer side, in pixels of an 800x600 frame, times the distance in
+        metres of its near and of its far content.
+    outline: the lesser of two shares, that of its rows and that of its columns which cross a step
+        in depth. An object has a silhouette both ways, a wall's edge one way, and a wall none.
+    """
+
+    has_depth: np.ndarray
+    near_size: np.ndarray
+    far_size: np.ndarray
+    outline: np.ndarray
+    on_surface: np.ndarray
+
+    @classmethod
+    def of(cls, boxes: np.ndarray, depth: Depth, surface: Surface) -> "Measures":
+        levels, step = relief.despeckled(depth), max(1, surface.step - 1)
+        lying, upright = surface.parts(levels)
+        extents, limit = boxes[:, 2:] - boxes[:, :2], levels.shape[::-1]
+
+        def pixels(margin: np.ndarray | float, shrink: np.ndarray | float = 1) -> np.ndarray:
+            starts, ends = (
+                (boxes[:, :2] - margin).clip(0, limit),
+                (boxes[:, 2:] + margin).clip(0, limit),
+            )
+            return np.hstack([np.floor(starts / shrink), np.ceil(ends / shrink)]).astype(np.int64)
+
+        inner, outer = pixels(0), pixels(extents * _SLACK + 2)
+        near, far, known = _levels_inside(levels, inner).T
+        near, far = Depth(np.array([near, far], np.uint8), "log").metres()
+        side = extents.max(axis=1) * 1000 / scaled(1000, levels.shape)
+        across = _rows_crossing(relief.steps(levels, (1, 2)) >= step, inner, outer)
+        turned = [1, 0, 3, 2]
+        down = _rows_crossing(
+            (relief.steps(levels, (2, 1)) >= step).T, inner[:, turned], outer[:, turned]
+        )
+        left, top, right, bottom = (
+            pixels(0, np.divide(limit, lying.shape[::-1])).clip(0, lying.shape[::-1] * 2).T
+        )
+        total = cv2.integral(np.maximum(lying, upright * _UPRIGHT))
+        held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
+        on_surface = held / np.maximum((right - left) * (bottom - top), 1)
+        return cls(known > 0.5, side * near, side * far, np.minimum(across, down), on_surface)
+
+
+@njit(cache=True, nogil=True)
+def _levels_inside(levels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """For each box, a low and a high quantile of its known levels, and their share."""
+    found = np.zeros((len(boxes), 3))
+    for index, (left, top, right, bottom) in enumerate(boxes):
+        counts = np.zeros(256, np.int64)
+        for y in range(top, bottom, 1 + (bottom - top) // 32):
+            for x in range(left, right, 1 + (right - left) // 32):
+                counts[levels[y, x]] += 1
+        known = counts[1:255].cumsum()
+        if known[-1]:
+            found[index, 0] = 1 + np.searchsorted(known, known[-1] // 10, side="right")
+            found[index, 1] = 1 + np.searchsorted(known, known[-1] * 6 // 10, side="right")
+            found[index, 2] = known[-1] / counts.sum()
+    return found
+
+
+@njit(cache=True, nogil=True)
+def _rows_crossing(steps: np.ndarray, inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    """The share of each inner box's rows that hold a step within the outer box."""
+    shares = np.ones(len(inner))
+    for index in range(len(inner)):
+        top, bottom, left, right = (
+            inner[index, 1],
+            inner[index, 3],
+            outer[index, 0],
+            outer[index, 2],
+        )
+        # If the box spans the frame, its silhouette may lie beyond.
+        if bottom > top and right - left < steps.shape[1]:
+            crossing = 0
+            for y in range(top, bottom):
+                for x in range(left, right):
+                    if steps[y, x]:
+                        crossing += 1
+                        break
+            shares[index] = crossing / (bottom - top)
+    return shares

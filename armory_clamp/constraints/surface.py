@@ -1,0 +1,70 @@
+"""The surface constraint: road and walls hold no objects, so their texture need not be seen."""
+
+from typing import Literal
+
+import cv2
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from armory_clamp.constraints import relief
+from armory_clamp.constraints.base import SmoothingConstraint
+from armory_clamp.constraints.smoothing import SmoothField, scaled
+from armory_clamp.depth import Depth
+
+_CELL = 4
+_WINDOW = 7  # cells
+
+
+class Surface(SmoothingConstraint):
+    """Its mask depends on depth alone. Lengths are pixels of an 800x600 frame."""
+
+    kind: Literal["surface"] = "surface"
+    strict: bool = False
+    cell: PositiveFloat = 16
+    tolerance: PositiveFloat = 0.025
+    step: int = Field(default=4, ge=1, le=255)
+    min_area: NonNegativeFloat = 3
+    margin: int = Field(default=2, ge=0, le=3)
+    focal: PositiveFloat = 800
+
+    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
+        height, width = rgb.shape[:2]
+        if depth is None:
+            return np.zeros((height, width), bool)
+        lying, upright = self.parts(relief.despeckled(depth))
+        cell = scaled(_CELL, rgb.shape)
+        cells = cv2.resize(lying | upright, None, None, cell, cell, cv2.INTER_NEAREST_EXACT)
+        return cells[:height, :width].view(bool) & relief.known(depth.log_grey())
+
+    def parts(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Grids of cells, 1 on surfaces: those that lie, as a road does, and those that stand."""
+        levels, planes, cell = self.measure(levels)
+        faults = ((relief.steps(levels) > self.step) | ~relief.known(levels)).view(np.uint8)
+        broken = cv2.dilate(faults, _square(cell), anchor=(0, 0))[::cell, ::cell]
+        flat = (planes.residual <= self.tolerance) & (cv2.dilate(broken, _square(_WINDOW)) == 0)
+        # A car's door is flat too, but small once it is taken apart from the road under it.
+        lying, upright = (
+            cv2.dilate(self._large(flat & side, planes), _square(_WINDOW - 2 * self.margin))
+            for side in (~planes.upright, planes.upright)
+        )
+        return lying, upright
+
+    def measure(self, levels: np.ndarray) -> tuple[np.ndarray, relief.Planes, int]:
+        """Log depth padded to whole cells, the planes that fit it, and the cells' side."""
+        cell, focal = scaled(_CELL, levels.shape), scaled(self.focal, levels.shape)
+        rows, columns = (-length % cell for length in levels.shape)
+        levels = cv2.copyMakeBorder(levels, 0, rows, 0, columns, cv2.BORDER_REPLICATE)
+        return levels, relief.Planes.fit(levels, cell, _WINDOW, focal), cell
+
+    def field(self, mask: np.ndarray) -> SmoothField:
+        cell = scaled(self.cell, mask.shape)
+        return SmoothField(~mask if self.strict else mask, cell, far=self.strict)
+
+    def _large(self, cells: np.ndarray, planes: relief.Planes) -> np.ndarray:
+        _, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)
+        large = np.bincount(parts.ravel(), planes.area.ravel()) >= self.min_area
+        return (cells & large[parts]).view(np.uint8)
+
+
+def _square(side: int) -> np.ndarray:
+    return np.ones((side, side), np.uint8)
