@@ -24,8 +24,8 @@ class Boxes(Constraint):
 
     kind: Literal["boxes"] = "boxes"
     surface: Surface = Surface()
-    max_surface: float = Field(default=0.5, ge=0, le=1)
-    min_outline: float = Field(default=0.3, ge=0, le=1)
+    max_surface: float = Field(default=0.55, ge=0, le=1)
+    min_outline: float = Field(default=0.2, ge=0, le=1)
     sizes: dict[ClassName, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:

@@ -20,9 +20,9 @@ class Surface(SmoothingConstraint):
 
     kind: Literal["surface"] = "surface"
     strict: bool = False
-    cell: PositiveFloat = 16
-    tolerance: PositiveFloat = 0.025
-    step: int = Field(default=4, ge=1, le=255)
+    cell: PositiveFloat = 6
+    tolerance: PositiveFloat = 0.02
+    step: int = Field(default=3, ge=1, le=255)
     min_area: NonNegativeFloat = 3
     margin: int = Field(default=2, ge=0, le=3)
     focal: PositiveFloat = 800
