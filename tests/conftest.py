@@ -75,3 +75,8 @@ def old_armory():
     if not root.is_dir():
         pytest.skip("Armory 0.14.1 is not installed; `make install` does that")
     return lambda file: SimpleNamespace(**runpy.run_path(str(root / file)))
+
+
+@pytest.fixture(scope="session")
+def default_profile():
+    return calibrate([SyntheticStreets(StreetSettings(size=8), "train")])

@@ -16,6 +16,8 @@ Objective = Literal["detector", "hallucinate", "lure", "hide", "relabel"]
 # Width and height, as shares of the cell that each invented object gets.
 _SHAPES = {1: (0.5, 1.15), 2: (1.1, 0.75), 3: (0.35, 0.75)}
 _CANDIDATES, _MOST_LURES = 2000, 9
+_STRICT = 5  # a lure that misses its place is dropped
+_SLIP = 0.12
 _REACH = 0.5  # objects within this share of the patch's side are worth attacking
 
 
@@ -29,7 +31,7 @@ def aim(victim: Victim, objective: Objective, objects: Objects, site: PatchSite,
             goal = lures
         boxes = np.vstack([objects.boxes, goal.boxes])
         scene = Objects(boxes, np.hstack([objects.labels, goal.labels]))
-        victim.aim(vars(scene), vars(goal), seen=False)
+        victim.aim(vars(scene), vars(goal), strictness=_STRICT if objective == "lure" else 1)
         return
     new = objects.labels.copy()
     following = dict(zip(labels, np.roll(labels, -1), strict=True))
@@ -66,16 +68,20 @@ def _lures(victim: Victim, objects: Objects, site: PatchSite, cell: int) -> Obje
     (left, top, right, bottom), total = boxes.astype(int).T, cv2.integral(footprint.view(np.uint8))
     held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
     shares = held / np.maximum((right - left) * (bottom - top), 1)
-    candidates = {"boxes": boxes.astype(np.float32), "labels": labels, "scores": shares}
-    tensor = torch.from_numpy(candidates["boxes"])
-    true = (box_iou(tensor, torch.from_numpy(objects.boxes)) > 0.35).any(dim=1).numpy()
-    wanted = (shares > 0.1) & ~true
-    believed = victim.chain.believed(victim.clean, {k: v[wanted] for k, v in candidates.items()})
-    apart = nms(
-        torch.from_numpy(believed["boxes"]), torch.from_numpy(believed["scores"]).float(), 0.25
-    )
-    chosen = apart[:_MOST_LURES].numpy()
-    return Objects.of(believed["boxes"][chosen], believed["labels"][chosen])
+    boxes = boxes.astype(np.float32)
+    true = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects.boxes)) > 0.35
+    chosen = np.flatnonzero((shares > 0.1) & ~true.any(dim=1).numpy())
+    # The detector will not hit a box exactly, so one that only just passes is of no use.
+    for slip in (0, _SLIP, -_SLIP):
+        slipped = boxes[chosen] + slip * (np.roll(boxes[chosen], 2, axis=1) - boxes[chosen])
+        tried = {"boxes": slipped, "labels": labels[chosen], "index": chosen}
+        believed = victim.chain.believed(victim.clean, tried)["index"]
+        chosen = believed if len(believed) or not slip else chosen
+    # Ranked within each class, or the widest shape would take every place.
+    ahead = (shares[chosen] > shares[chosen, None]) & (labels[chosen] == labels[chosen, None])
+    apart = nms(torch.from_numpy(boxes[chosen]), -torch.from_numpy(ahead.sum(axis=1)).float(), 0.25)
+    chosen = chosen[apart[:_MOST_LURES].numpy()]
+    return Objects.of(boxes[chosen], labels[chosen])
 
 
 def _near(objects: Objects, site: PatchSite) -> np.ndarray:

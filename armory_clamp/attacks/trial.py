@@ -19,7 +19,7 @@ from armory_clamp.evaluation.trace import Trace
 from armory_clamp.frame import Objects
 from armory_clamp.models.victim import Gradient, Victim
 
-UNSTABLE = 0.2  # the cosine between gradients one level apart, under which they are of no use
+UNSTABLE = 0.2  # the cosine between gradients a few levels apart, under which they are of no use
 _EVASION_SCALE = 100  # so that a weight of 1 holds a patch at about its thresholds
 
 
@@ -120,7 +120,7 @@ class Trial:
     def _probe(self, parameters: Tensor) -> None:
         """See whether the defense's own gradient is of use, and if not, go by the identity."""
         self._probed, chain = True, self.victim.chain
-        nudge = parameters.new_tensor(self.rng.choice([-1, 1], parameters.shape)) / 255
+        nudge = parameters.new_tensor(self.rng.uniform(1, 5, parameters.shape)) / 255
         state, gradients = self.rng.bit_generator.state, []
         for nearby in (parameters, (parameters + nudge).clamp(0, 1)):
             self.rng.bit_generator.state = state  # the same samples for both

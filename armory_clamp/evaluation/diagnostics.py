@@ -46,8 +46,8 @@ def _from_courses(cells: Sequence[Cell]) -> Found:
     if names := [name for name, cosine in cosines.items() if cosine < UNSTABLE]:
         yield (
             "unstable gradients",
-            f"With sampling held fixed, moving the patch of {_listed(names)} by one level left a "
-            f"cosine of {min(cosines.values()):.2f} between its gradients.",
+            f"With sampling held fixed, moving the patch of {_listed(names)} by a few levels left "
+            f"a cosine of {min(cosines.values()):.2f} between its gradients.",
             _IDENTITY,
         )
     if names := [name for name, course in courses.items() if course.erased > _MOST]:

@@ -81,18 +81,19 @@ class Victim:
         self,
         target: Mapping[str, Any] | None,
         goal: Mapping[str, Any] | None = None,
-        seen: bool = False,
+        **margin: Any,
     ) -> None:
         """Take the training loss against `target`, by default the clean frame's detections.
 
-        A model that can be windowed takes a `MarginLoss` on `goal` instead, if one is given.
+        A model that can be windowed takes a `MarginLoss` on `goal` instead, if one is given, with
+        the settings in `margin`.
         """
         if target is None:
             found = self._detect(self._draws[0], self._defended)
             self._target = _usable(found | {"boxes": self._moved.back(found["boxes"])})
         else:
             self._target = self._in_own_labels(target)
-        self._goal, self._seen = None if goal is None else self._in_own_labels(goal, 0), seen
+        self._goal, self._margin = None if goal is None else self._in_own_labels(goal, 0), margin
         for draw in self._draws.values():
             draw.loss = None
 
@@ -145,7 +146,7 @@ class Victim:
         target = _moved_target(self._goal if self._goal and has_goal else self._target, moved)
         tensors = {key: torch.from_numpy(v).to(self.clean.device) for key, v in target.items()}
         if has_goal:
-            return MarginLoss(windows, tensors, self._seen)
+            return MarginLoss(windows, tensors, **self._margin)
         return TrainingLoss(windows, tensors, self.bare.attack_losses)
 
     def _draw(self, sample: int) -> _Draw:

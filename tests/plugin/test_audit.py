@@ -85,7 +85,7 @@ def test_the_report_in_a_browser_and_its_tables(audit, evaluate, private_home):
     plan = audit["scenario"]["kwargs"]
     audit["dataset"]["size"] = 2
     plan |= {"title": HOSTILE, "max_iter": 2, "threats": [{"size": 30}, {"size": 70}]}
-    plan["defenses"] = {HOSTILE: plan["defenses"]["paper"]}
+    plan["defenses"] = {HOSTILE: plan["defenses"]["default"]}
     plan["attacks"] = {
         HOSTILE: "transfer",
         "one for all": {"like": "universal", "threat": {"turn": 45}},

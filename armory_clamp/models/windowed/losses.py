@@ -62,10 +62,13 @@ class MarginLoss:
 
     Label 0 asks for no detection there. Nothing is sampled, and only the features under the boxes
     are computed. With `seen`, the boxes are objects that the model already proposes.
+    `strictness` weighs the boxes' exact places against their scores.
     """
 
-    def __init__(self, rcnn: WindowedRCNN, goal: dict[str, Tensor], seen: bool) -> None:
-        self.rcnn = rcnn
+    def __init__(
+        self, rcnn: WindowedRCNN, goal: dict[str, Tensor], seen: bool = False, strictness: float = 1
+    ) -> None:
+        self.rcnn, self.strictness = rcnn, strictness
         _, (resized,) = rcnn.model.transform(rcnn.clean, [goal])
         boxes = resized["boxes"]
         around = torch.cat([boxes[:, :2].amin(dim=0), boxes[:, 2:].amax(dim=0)])
@@ -96,8 +99,8 @@ class MarginLoss:
         naming = functional.softplus(_CERTAINTY - (logits[own] - rivals))
         exact = rcnn.model.roi_heads.box_coder.encode_single(self.boxes[kept], proposals[kept])
         refining = _distance(offsets.unflatten(1, (-1, 4))[own], exact) * wanted[kept]
-        total = naming.sum() + proposing.sum() / 2 + (placing * wanted).sum() + refining.sum() / 5
-        return total / len(anchors)
+        total = naming.sum() + proposing.sum() / 2 + (placing * wanted).sum()
+        return (total + self.strictness * refining.sum() / 5) / len(anchors)
 
 
 def _distance(offsets: Tensor, wanted: Tensor) -> Tensor:

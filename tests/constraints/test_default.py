@@ -1,0 +1,216 @@
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from armory_clamp.constraints import Boxes, Surface, Texture, fitting
+from armory_clamp.constraints.calibration import calibrate
+from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.smoothing import SmoothField
+from armory_clamp.constraints.suitability import Suitability
+from armory_clamp.datasets import FrameFolder
+from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
+from armory_clamp.defenses import DistributionClamp, defend, with_defenses
+from armory_clamp.depth import Depth
+from armory_clamp.errors import InputError
+from tests.helpers import pack, with_noise, write_coco
+
+ROAD = np.s_[520:590, 330:470]
+
+
+@pytest.fixture(scope="module")
+def strict():
+    return calibrate([SyntheticStreets(StreetSettings(size=2), "train")], "strict")
+
+
+def cores(frame):
+    for box in frame.objects.boxes:
+        left, top, right, bottom = (box + (np.roll(box, 2) - box) / 3).astype(int)
+        yield np.s_[top : bottom + 1, left : right + 1]
+
+
+@pytest.mark.parametrize(
+    "encode", [lambda m: Depth(m, "metres"), lambda m: Depth(pack(m), "packed")]
+)
+def test_surfaces_are_road_and_walls_but_not_objects_or_sky(street, encode):
+    mask = Surface().flag(street.rgb, street.depth)
+    assert mask[ROAD].all()
+    assert not mask[street.depth.values == 255].any()
+    assert max(mask[core].mean() for core in cores(street)) < 0.1
+    assert np.array_equal(Surface().flag(street.rgb, encode(street.depth.metres())), mask)
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_the_mask_scales_with_resolution(street, factor):
+    levels = cv2.resize(street.depth.values, None, None, factor, factor, cv2.INTER_NEAREST_EXACT)
+    mask = Surface().flag(np.dstack([levels] * 3), Depth(levels, "log"))
+    back = cv2.resize(mask.view(np.uint8), (800, 600), interpolation=cv2.INTER_NEAREST_EXACT)
+    assert (back == Surface().flag(street.rgb, street.depth)).mean() > 0.95
+
+
+@pytest.mark.parametrize("hole", [0, np.nan])
+def test_unknown_depth_is_never_a_surface_and_never_costs_a_box(street, hole):
+    metres, rng = street.depth.metres(), np.random.default_rng(0)
+    specks = rng.random(metres.shape) < 0.02
+    mask = Surface().flag(street.rgb, Depth(np.where(specks, hole, metres), "metres"))
+    assert np.array_equal(mask[ROAD], ~specks[ROAD])
+    sparse = Depth(np.where(rng.random(metres.shape) < 0.95, hole, metres), "metres")
+    assert not Surface().flag(street.rgb, sparse).any()
+    assert Boxes().keeps(np.float32([[350, 530, 380, 580]]), None, sparse).all()
+
+
+def test_calibration_allows_for_noisy_depth(street):
+    noisy = replace(street, depth=street.depth.with_noise(0.08, np.random.default_rng(0)))
+    fitted = fitting.surface_for([fitting.depth_noise(noisy)])
+    assert fitted.flag(noisy.rgb, noisy.depth)[ROAD].mean() > 0.9
+    assert Surface().flag(noisy.rgb, noisy.depth)[ROAD].mean() < 0.1
+
+
+@given(seed=st.integers(0, 2**32), far=st.booleans(), cell=st.integers(1, 20))
+@settings(max_examples=20)
+def test_the_adjoint_is_the_fields(seed, far, cell):
+    rng = np.random.default_rng(seed)
+    shape = tuple(rng.integers(5, 60, 2))
+    field = SmoothField(rng.random(shape) < 0.6, cell, far)
+    rgb = rng.integers(0, 256, (*shape, 3), np.uint8)
+    weights = rng.random((*shape, 3), np.float32)
+    rounding = float(weights.sum())
+    assert (field.adjoint(weights) * rgb).sum() == pytest.approx(
+        (weights * field.of(rgb)).sum(), abs=rounding
+    )
+
+
+def test_the_backward_pass_is_exact_through_smoothing(small_street):
+    defense = DistributionClamp(constraints=["surface"])
+    x = torch.tensor(small_street.as_input() * [0.5, 0.5, 0.5, 1, 1, 1]).permute(2, 0, 1)[None]
+    change, weights = torch.zeros(2, *x.shape, dtype=x.dtype)
+    change[:, :3, 150:290, 100:200], weights[:, :3, 140:280, 190:300] = 0.4, 1
+    (gradient,) = torch.autograd.grad(defense.forward(x.requires_grad_())[0], x, weights)
+    moved = ((defense.forward(x + change)[0] - defense.forward(x)[0]) * weights).sum().item()
+    assert (gradient * change).sum().item() == pytest.approx(moved, rel=0.01)
+
+
+@given(index=st.integers(0, 30), seed=st.integers(0, 2**32), loud=st.booleans())
+@settings(max_examples=12)
+def test_nothing_inside_the_certified_mask_has_any_effect(strict, detector, index, seed, loud):
+    x = SyntheticStreets(StreetSettings(size=31, width=243, height=181))[index].as_input()[None]
+    defense, rng = DistributionClamp(strict), np.random.default_rng(seed)
+    mask, changed = defense.certified(x), x.copy()
+    content = rng.random((mask.sum(), 3), np.float32)
+    changed[mask, :3] = content.round() if loud else content
+    assert mask.mean() > 0.2
+    assert defense(changed)[0].tobytes() == defense(x)[0].tobytes()
+    (first,), (second,) = map(defend(detector, strict).predict, (x, changed))
+    assert all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def test_only_a_strict_fill_that_runs_first_certifies(strict, default_profile, street):
+    x = street.as_input()[None]
+    assert DistributionClamp(default_profile).certified(x) is None
+    assert DistributionClamp(strict, constraints=["texture", "surface"]).certified(x) is None
+
+
+def noise_patches(rgb):
+    """The four that the paper's constraints miss, each with its mask."""
+    black = np.zeros_like(rgb)
+    for name, places in {
+        "grey": [(100, 200, 100)],
+        "turned": [(140, 270, 100)],
+        "40 px": [(220, 90, 40)],
+        "two": [(40, 60, 100), (230, 420, 100)],
+    }.items():
+        noise = np.random.default_rng(0).integers(0, 256, rgb.shape, np.uint8)
+        noise, mask = noise[..., [0, 0, 0]] if name == "grey" else noise, black[..., 0].copy()
+        for top, left, side in places:
+            mask[top : top + side, left : left + side] = 1
+        if name == "turned":
+            turn = cv2.getRotationMatrix2D((320, 190), 45, 1)
+            noise, mask = (cv2.warpAffine(each, turn, rgb.shape[1::-1]) for each in (noise, mask))
+        yield name, np.where(mask[..., None], noise, rgb), mask > 0
+
+
+def test_a_profile_from_jpeg_frames_covers_noise_and_spares_lossless_frames(real_data):
+    (texture,) = calibrate([FrameFolder(real_data / "carla-rgb/train")]).constraints
+    covered, visible = {}, []
+    for frame in FrameFolder(real_data / "carla-rgb/eval"):
+        (replaced,) = clamp_in_place([texture], frame.rgb.copy(), None)
+        visible.append(len(replaced.changed()) / (frame.rgb.size / 3))
+        for name, patched, mask in noise_patches(frame.rgb):
+            covered[name] = min(covered.get(name, 1), texture.flag(patched, None)[mask].mean())
+    print(f"{texture}: changes {np.mean(visible):.4%}; covers at least {covered}")
+    assert min(covered.values()) >= 0.9
+    assert np.mean(visible) <= 0.005
+
+
+def test_noise_is_painted_over_from_its_surroundings():
+    rgb = with_noise(np.full((120, 160, 3), (90, 120, 60), np.uint8), 30, 40, 40, grey=True)
+    clamp_in_place([Texture()], rgb, None)
+    assert (rgb == (90, 120, 60)).all()
+
+
+def test_a_grainy_camera_keeps_its_budget(tmp_path):
+    def grainy(index):
+        rgb = SyntheticStreets(StreetSettings(width=320, height=240))[index].rgb
+        return np.clip(rgb + np.random.default_rng(index).normal(0, 25, rgb.shape), 0, 255).astype(
+            np.uint8
+        )
+
+    for index in range(4):
+        Image.fromarray(grainy(index)).save(tmp_path / f"{index}.png")
+    (fitted,) = calibrate([FrameFolder(tmp_path)]).constraints
+    assert Texture().flag(grainy(9), None).mean() > 0.5
+    assert fitted.flag(grainy(9), None).mean() <= 0.002
+
+
+def test_frames_held_back_overrule_a_threshold_that_fails_on_them():
+    quiet, loud = (fitting.Evidence((np.arange(40) < count) / 10) for count in (2, 9))
+    chosen = [
+        fitting.choose([quiet], held, None, fitting.Budget())[0] for held in ([quiet], [loud])
+    ]
+    assert [texture.min_energy for texture in chosen] == [376, 832]
+
+
+def test_boxes_keep_objects_and_drop_what_depth_contradicts(default_profile, street):
+    boxes = default_profile.constraints[-1]
+    assert boxes.keeps(street.objects.boxes, street.objects.labels, street.depth).all()
+    assert not boxes.keeps(np.float32([[350, 530, 380, 580]]), np.array([1]), street.depth).any()
+    car = street.objects.boxes[street.objects.labels == 2][:1]
+    as_light = boxes.model_copy(update={"sizes": {"traffic_light": (100, 1000)}})
+    assert not as_light.keeps(car, np.array([3]), street.depth).any()
+    assert as_light.keeps(car, None, street.depth).all()
+    beyond = np.float32([[-50, -50, -9, -9], [900, 700, 950, 750], [5, 5, 5, 5]])
+    assert boxes.keeps(beyond, np.ones(3, int), street.depth).all()
+
+
+def test_defend_applies_the_box_constraint_and_leaves_the_estimator_bare(detector, small_street):
+    x, none_pass = (
+        small_street.as_input()[None],
+        {"kind": "boxes", "min_outline": 1, "max_surface": 0},
+    )
+    defended = defend(detector, None, constraints=[none_pass])
+    assert isinstance(defended, type(detector))
+    count = len(detector.predict(x)[0]["boxes"])
+    assert len(defended.predict(x)[0]["boxes"]) < count / 2
+    assert len(with_defenses(defended, []).predict(x)[0]["boxes"]) == count
+    assert len(defended.predict(x[..., :3])[0]["boxes"]) == count
+
+
+def test_fitted_frames_are_refused_under_any_name_and_other_data_is_noticed(
+    default_profile, street, tmp_path
+):
+    write_coco(tmp_path, [replace(SyntheticStreets(split="train")[1], name="renamed")])
+    alike, unlike = (Suitability(default_profile, 1) for _ in range(2))
+    with pytest.raises(InputError, match="renamed: the profile was fitted on this frame"):
+        alike.refuse_if_fitted_on(FrameFolder(tmp_path)[0])
+    alike.refuse_if_fitted_on(street)
+    alike.observe(0, street)
+    assert alike.warnings() == []
+    unlike.observe(0, replace(street, rgb=with_noise(street.rgb, 0, 0, 400), depth=None))
+    lacking, shifted = unlike.warnings()
+    assert "leaves surface and boxes idle" in lacking
+    assert "`texture` flags 3" in shifted
