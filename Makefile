@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo test lint gate bench lock
+.PHONY: install demo test test-thorough lint gate bench lock
 
 install: $(READY)
 
@@ -10,7 +10,10 @@ demo: $(READY)
 	$(BIN)/armory-clamp demo
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-thorough: $(READY)
+	$(BIN)/pytest -m thorough
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,7 +28,8 @@ gate: $(READY)
 # Pins what the tests ran with. The desktop OpenCV is left out for the reason below.
 lock: $(READY)
 	$(BIN)/pip freeze --all --exclude-editable | grep == > .venv/installed.txt
-	$(BIN)/uv pip compile --quiet setup.cfg --extra huggingface --constraint .venv/installed.txt \
+	$(BIN)/uv pip compile --quiet setup.cfg --extra huggingface --extra ray \
+	  --constraint .venv/installed.txt \
 	  --no-emit-package opencv-python --no-header --no-annotate > docker/requirements.lock
 
 bench: $(READY)
@@ -38,7 +42,7 @@ bench: $(READY)
 # The tests compare with Armory 0.14.1, the last that loads the paper's release.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,huggingface]'
+	$(BIN)/pip install --quiet --editable '.[dev,huggingface,ray]'
 	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/python -c 'import cairosvg' 2>/dev/null || { \
 	  $(BIN)/pip uninstall --quiet --yes cairosvg && \

@@ -245,6 +245,8 @@ def train(
         raise InputError(f"--share: give one for each of the {len(folders)} folders, not all zero")
     if output.suffix != ".safetensors" or output.is_dir():
         raise InputError(f"{output}: the output must be a .safetensors file")
+    if start and start.resolve() == output.resolve():
+        raise InputError(f"{output}: is also --start; choose another name")
     output.parent.mkdir(parents=True, exist_ok=True)
 
     from armory_clamp.constraints.profile import Profile
@@ -286,7 +288,10 @@ def _progress() -> "Progress":
 
 
 def main() -> None:
-    logging.basicConfig(format="warning: %(message)s")
+    logging.addLevelName(logging.INFO, "note")
+    logging.addLevelName(logging.WARNING, "warning")
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("armory_clamp").setLevel(logging.INFO)
     try:
         app()
     except (InputError, OSError) as error:

@@ -1,7 +1,5 @@
 """The constraints as ART preprocessors, with BPDA backward passes."""
 
-import copy
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -27,7 +25,8 @@ from armory_clamp.constraints.pipeline import Replacement, pull_back
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.selection import Choice, FitOn, select_profile
 from armory_clamp.depth import ChannelEncoding, Depth
-from armory_clamp.frame import PATCH_CLASS, Detections
+from armory_clamp.frame import Detections
+from armory_clamp.models.defended import with_defenses
 from armory_clamp.settings import Settings, parse
 
 __all__ = [
@@ -208,53 +207,6 @@ def defend(
     """
     defenses = [*(estimator.preprocessing_defences or ()), DistributionClamp(profile, **options)]
     return with_defenses(estimator, defenses)
-
-
-def with_defenses(estimator: BaseEstimator, defenses: Sequence[Any]) -> BaseEstimator:
-    """An estimator with the same model and exactly these preprocessing defenses."""
-    twin = copy.copy(estimator)
-    twin.preprocessing_operations = []  # ART refills this list in place
-    twin.set_params(preprocessing_defences=list(defenses) or None)
-    plain = getattr(type(twin), "_plain", type(twin))
-    checks_boxes = any(clamp.checks_boxes for clamp in active_clamps(twin))
-    twin.__class__ = _checking_boxes(plain) if checks_boxes else plain
-    return twin
-
-
-def plausible(estimator: BaseEstimator, frame: np.ndarray, found: Detections) -> Detections:
-    """What the box constraints of `estimator` keep of its detections in an HxWxC frame in 0-1."""
-    # Sizes are by class, so a detector with labels of its own must not be held to them.
-    ours = (
-        hasattr(estimator, "our_label")
-        or (class_count(estimator.model) or np.inf) <= PATCH_CLASS + 1
-    )
-    for clamp in active_clamps(estimator):
-        found = clamp.plausible(frame, found, ours)
-    return found
-
-
-def class_count(model: Any) -> int | None:
-    """How many labels an R-CNN has, background included."""
-    predictor = getattr(getattr(model, "roi_heads", None), "box_predictor", None)
-    return getattr(getattr(predictor, "cls_score", None), "out_features", None)
-
-
-@functools.cache
-def _checking_boxes(plain: Any) -> type:
-    """ART's detectors never call a postprocessor, so this goes into `predict` itself."""
-
-    def predict(
-        self: BaseEstimator, x: np.ndarray, *more: Any, **settings: Any
-    ) -> list[Detections]:
-        white = 1 if self.clip_values is None else np.max(self.clip_values[1])
-        frames = x.transpose(0, 2, 3, 1) if self.channels_first else x
-        found = zip(frames, plain.predict(self, x, *more, **settings), strict=True)
-        return [
-            plausible(self, frame if white == 1 else frame / white, detections)
-            for frame, detections in found
-        ]
-
-    return type(plain)(plain.__name__, (plain,), {"predict": predict, "_plain": plain})
 
 
 def active_clamps(estimator: BaseEstimator) -> list[DistributionClamp]:

@@ -51,9 +51,11 @@ class Depth:
                 f"depth must be HxW or HxWx3 numbers, not {values.dtype}{list(values.shape)}"
             )
         if encoding == "metres":
-            if values.ndim != 2:
-                raise InputError("depth in metres must have one channel, not three")
-            return cls(values.astype(np.float32), encoding)
+            if values.ndim == 3 and not np.array_equal(values, values[..., [0, 0, 0]], True):
+                raise InputError("depth in metres must have one channel, or three equal ones")
+            return cls(
+                (values if values.ndim == 2 else values[..., 0]).astype(np.float32), encoding
+            )
         if values.dtype != np.uint8:
             raise InputError(
                 f"{values.dtype} depth has no known unit; set the depth encoding to 'metres', "

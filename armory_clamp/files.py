@@ -1,6 +1,7 @@
 """Reading and writing files, with errors that name the file."""
 
 import json
+import math
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,11 +15,13 @@ from PIL import Image, UnidentifiedImageError
 from armory_clamp.errors import InputError
 
 MAX_PIXELS = 64_000_000
+MAX_BYTES = 1_000_000_000
 _DECODING_FAULTS = (
     OSError,
     ValueError,
     KeyError,
     TypeError,
+    RecursionError,
     SyntaxError,
     EOFError,
     Image.DecompressionBombError,
@@ -50,6 +53,7 @@ def inside(name: str, listed_in: Path) -> Path:
 
 def read_json(path: Path) -> Any:
     with reading(path, "JSON file"):
+        _check_size(path)
         return json.loads(path.read_bytes())
 
 
@@ -57,19 +61,37 @@ def read_array(path: Path) -> np.ndarray:
     """An image or `.npy` file at its stored precision: HxW or HxWx3, without alpha."""
     if path.suffix.lower() == ".npy":
         with reading(path, "NumPy array"):
-            return np.load(path)
-    with reading(path, "image"), Image.open(path) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels")
-        as_stored = image.mode in ("RGB", "L", "F") or image.mode.startswith("I")
-        return np.asarray(image if as_stored else image.convert("RGB"))
+            _check_size(path)
+            mapped = np.load(path, mmap_mode="r")
+            check_pixels(mapped.shape[:2], path)
+            return np.array(mapped)
+    with reading(path, "image"):
+        _check_size(path)
+        with Image.open(path) as image:
+            check_pixels(image.size, path)
+            if image.mode.startswith(("RGB", "LA")) and ";16" in str(image.tile):
+                # Pillow would keep only the high byte.
+                deep = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+                return deep[..., 2::-1]
+            as_stored = image.mode in ("RGB", "L", "F") or image.mode.startswith("I")
+            return np.asarray(image if as_stored else image.convert("RGB"))
+
+
+def check_pixels(shape: tuple[int, ...], source: object) -> None:
+    if math.prod(shape) > MAX_PIXELS:
+        raise InputError(f"{source}: larger than the limit of {MAX_PIXELS:,} pixels")
+
+
+def _check_size(path: Path) -> None:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes")
 
 
 def read_rgb(path: Path) -> np.ndarray:
     """An image as HxWx3 uint8."""
     pixels = read_array(path)
     if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
-        pixels = (pixels >> 8).astype(np.uint8)  # as Pillow does for 16-bit colour
+        pixels = (pixels >> 8).astype(np.uint8)
     if pixels.dtype != np.uint8:
         raise InputError(f"{path}: RGB must be an 8- or 16-bit image, not {pixels.dtype}")
     return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)

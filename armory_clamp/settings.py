@@ -32,9 +32,9 @@ def parse_file(kind: type[T], path: Path) -> T:
     return parse(kind, read_json(path), path)
 
 
-def unknown_setting(key: str, known: Iterable[str]) -> str:
+def unknown_setting(key: str, known: Iterable[str], noun: str = "setting") -> str:
     close = get_close_matches(key, list(known), n=1)
-    return f"unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+    return f"unknown {noun} {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
 
 
 def _first_fault(error: ValidationError, known: list[str]) -> str:

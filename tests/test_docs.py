@@ -1,7 +1,12 @@
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from armory_clamp.defenses import DistributionClamp
+from armory_clamp.errors import InputError
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,3 +27,16 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
         assert not anchor or anchor in [h.strip("`").lower().replace(" ", "-") for h in headings]
+
+
+def test_the_manuals_own_constraint_runs_by_its_dotted_path(tmp_path, monkeypatch):
+    page = (ROOT / "docs/extending.md").read_text()
+    (tmp_path / "my_constraint.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[-1])
+    monkeypatch.syspath_prepend(tmp_path)
+    defense = DistributionClamp(
+        constraints=json.loads(re.search(r'"constraints": (.*\])', page)[1])
+    )
+    x = np.uint8([240, 241]).repeat(3).reshape(1, 1, 2, 3)
+    assert defense(x)[0].ravel().tolist() == [240] * 3 + [0] * 3
+    with pytest.raises(InputError, match="cannot store"):
+        defense.profile.save(tmp_path / "p.json")

@@ -20,10 +20,10 @@ from armory_clamp.attacks.steps import STEPS, Landscape, step_size
 from armory_clamp.attacks.trial import Trial
 from armory_clamp.constraints import Constraint
 from armory_clamp.constraints.arrays import check_layout, split_levels
-from armory_clamp.defenses import active_constraints, with_defenses
+from armory_clamp.defenses import active_constraints
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
-from armory_clamp.models.adapted import value_range
+from armory_clamp.models.defended import value_range, with_defenses
 from armory_clamp.models.victim import Victim, check_losses
 from armory_clamp.settings import parse
 from armory_clamp.site import PatchSite

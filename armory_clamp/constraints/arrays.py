@@ -9,6 +9,7 @@ from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.pipeline import Replacement, clamp_in_place, scatter
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.errors import InputError
+from armory_clamp.files import check_pixels
 from armory_clamp.threads import in_bands, ordered_map
 
 # Adding this rounds a float32 to a whole number and leaves that in its lowest bits. Any other bit
@@ -43,6 +44,7 @@ def clamp_batch(
 def check_layout(x: np.ndarray) -> None:
     if x.ndim != 4 or x.shape[3] not in (3, 6) or 0 in x.shape[1:]:
         raise InputError(f"x: expected a batch of frames with 3 or 6 channels, not shape {x.shape}")
+    check_pixels(x.shape[1:3], "x")
     if x.dtype not in (np.float32, np.float64, np.uint8):
         raise InputError(f"x: expected float32 or float64 in 0-1, or uint8, not {x.dtype}")
 

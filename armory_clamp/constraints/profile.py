@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -57,6 +57,8 @@ class Profile(Settings):
         return parse(cls, stored | {"version": VERSION}, path)  # version 2 only added keys
 
     def save(self, path: str | Path) -> None:
+        if foreign := [c.kind for c in self.constraints if type(c) not in get_args(AnyConstraint)]:
+            raise InputError(f"{path}: a profile cannot store your own constraint, {foreign[0]}")
         # Lists of numbers go on one line, or the palette would bury the settings.
         text = re.sub(
             r"\[\n[\d\s.,e-]+\]",

@@ -9,6 +9,7 @@ from armory_clamp.constraints.calibration import PAPER, Pictures, Preset, cached
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
+from armory_clamp.imports import find
 from armory_clamp.settings import parse
 
 Choice = str | Mapping[str, Any] | Constraint
@@ -48,13 +49,22 @@ def select_profile(
     stored = dict(profile) if profile else {}
     if choices is not None:
         available = profile.constraints if profile else ()
-        stored["constraints"] = [_choose(choice, available, owner) for choice in choices]
+        picked = tuple(_choose(choice, available, owner) for choice in choices)
+        stored["constraints"] = [each for each in picked if type(each) in _KINDS.values()]
+        if len(stored["constraints"]) < len(picked):  # a profile's format knows only our own
+            checked = parse(
+                Profile, stored | {"constraints": stored["constraints"] or PAPER[:1]}, owner
+            )
+            return checked.model_copy(update={"constraints": picked})
     return parse(Profile, stored, owner)
 
 
 def _choose(choice: Choice, available: Sequence[AnyConstraint], owner: str) -> AnyConstraint:
     settings = {"kind": choice} if isinstance(choice, str) else dict(choice)
     kind = settings.get("kind")
+    if isinstance(kind, str) and "." in kind:
+        module, _, name = kind.rpartition(".")
+        return parse(find(module, name, owner), settings, f"{owner}: {kind}")
     if kind not in _KINDS:
         raise InputError(f"{owner}: unknown constraint {kind!r}; choose from {', '.join(_KINDS)}")
     stored = next((dict(c) for c in available if c.kind == kind), {})

@@ -7,8 +7,10 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Literal, Self
+from unicodedata import normalize
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
@@ -66,6 +68,7 @@ class FrameFolder:
         self._annotations = self.path / "annotations.json"
         self.labelled = self._annotations.is_file()
         self._entries = self._list_entries()
+        self._announced: set[str] = set()
         self._depth_files = self._list_depth()
         self._placements_file = self.settings.placements or self.path / "placements.json"
         self._placements = self._read_placements()
@@ -163,9 +166,11 @@ class FrameFolder:
 
     def _locate(self, file_name: str) -> str:
         file = inside(file_name, self._annotations)
-        for folder in ("", "rgb", "images"):
-            if (self._root / folder / file).is_file():
-                return (folder / file).as_posix()
+        # macOS spells an accent in a file's name as two characters, and most editors as one.
+        spellings = [file, *(Path(normalize(form, str(file))) for form in ("NFC", "NFD"))]
+        for folder, spelling in product(("", "rgb", "images"), spellings):
+            if (self._root / folder / spelling).is_file():
+                return (folder / spelling).as_posix()
         raise InputError(f"{self._root / file}: no such file, though annotations.json lists it")
 
     def _list_depth(self) -> dict[str, str]:
@@ -192,6 +197,9 @@ class FrameFolder:
                 f"{path}: depth is {values.shape[1]}x{values.shape[0]}, "
                 f"but its RGB is {shape[1]}x{shape[0]}"
             )
+        if self.settings.depth_encoding == "auto" and depth.encoding not in self._announced:
+            self._announced.add(depth.encoding)
+            log.info("%s: reading depth as CARLA's %r encoding", self.path, depth.encoding)
         if depth.encoding == "metres":
             return Depth(depth.values * self.settings.depth_scale, "metres")
         return depth
@@ -235,6 +243,7 @@ def _by_name(files: list[str], folder: Path) -> dict[str, str]:
     named: dict[str, str] = {}
     for file in files:
         name = file.removeprefix("rgb/").removeprefix("images/").removesuffix(Path(file).suffix)
+        name = normalize("NFC", name)
         if name in named:
             raise InputError(f"{folder}: {named[name]} and {file} would both be frame {name!r}")
         named[name] = file

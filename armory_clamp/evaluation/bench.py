@@ -16,7 +16,7 @@ from art.estimators.estimator import BaseEstimator
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.baselines import Baseline, OnRGB, Oracle
 from armory_clamp.constraints.calibration import Pictures
-from armory_clamp.defenses import DistributionClamp, active_clamps, with_defenses
+from armory_clamp.defenses import DistributionClamp, active_clamps
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.pixels import PixelsChanged, count_changes, count_differences
 from armory_clamp.evaluation.plan import AttackEntry, DefenseEntry
@@ -26,6 +26,7 @@ from armory_clamp.files import decoded, encoded
 from armory_clamp.frame import Frame
 from armory_clamp.models import dense
 from armory_clamp.models.chain import DefenseChain, Layout
+from armory_clamp.models.defended import with_defenses
 from armory_clamp.randomness import seeded
 
 
@@ -70,10 +71,20 @@ class Bench:
         attacks: Mapping[str, AttackEntry],
     ) -> None:
         self.estimator, self.defenses, self.attacks = estimator, defenses, attacks
+        # Kept, so that a user's class travels with the bench.
+        self._attack_kinds = {
+            name: entry.find(f"attacks.{name}") for name, entry in attacks.items()
+        }
 
     @property
     def device(self) -> torch.device:
         return getattr(self.estimator, "device", torch.device("cpu"))
+
+    def move_to(self, device: torch.device) -> None:
+        detector = DefenseChain(self.estimator).detector
+        if isinstance(detector.model, torch.nn.Module):
+            detector._device = device
+            detector.model.to(device)
 
     def defended(self, defense: str, footprint: np.ndarray | None = None) -> BaseEstimator:
         """With a copy of the defense, so that no state passes from one frame to the next."""
@@ -84,7 +95,7 @@ class Bench:
         return with_defenses(self.estimator, [*own, *added])
 
     def attack(self, name: str, estimator: BaseEstimator) -> Any:
-        return self.attacks[name].build(f"attacks.{name}", estimator)
+        return self.attacks[name].call(self._attack_kinds[name], f"attacks.{name}", estimator)
 
     def run(self, job: Job) -> Iterator[tuple[str, Record]]:
         frame, footprint = self._staged(job.frame, job.attack)

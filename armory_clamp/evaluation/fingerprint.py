@@ -56,9 +56,11 @@ def environment(device: torch.device) -> dict[str, str]:
     } | versions
 
 
-def local_packages(names: Iterable[str]) -> set[str]:
-    """Of these packages and all that they import, those that are someone's work in progress."""
-    return {name for name in _closure(names) if _is_local(name)}
+def local_packages_of(value: Any) -> set[str]:
+    """The packages behind `value`, and those they import, that are someone's work in progress."""
+    walk = _Walk()
+    walk.of(value)
+    return {name for name in _closure(walk.packages) if _is_local(name)}
 
 
 class _Walk:

@@ -24,6 +24,15 @@ class AttackEntry(Component):
     threat: Threat = Threat()
 
 
+class RaySettings(Settings):
+    """`threads` and `gpus` are each worker's."""
+
+    address: str | None = None
+    workers: PositiveInt | None = None
+    threads: PositiveInt = 1
+    gpus: float | None = Field(default=None, ge=0, le=1)
+
+
 class Plan(Settings):
     title: str = "Study"
     defenses: dict[str, DefenseEntry | None] = Field(default={})
@@ -36,6 +45,7 @@ class Plan(Settings):
     paper: list[PaperRow] = Field(default=[])
     records: Path | None = None
     resume: bool = True
+    ray: RaySettings | None = None
 
     @field_validator("attacks", mode="before")
     @classmethod
@@ -50,7 +60,7 @@ class Plan(Settings):
             entry = {"like": entry} if isinstance(entry, str) else entry
             if isinstance(entry, dict) and "like" in entry:
                 if not (ready := CATALOGUE.get(like := str(entry["like"]))):
-                    raise ValueError(unknown_setting(like, CATALOGUE).replace("setting", "attack"))
+                    raise ValueError(unknown_setting(like, CATALOGUE, "attack"))
                 entry = ready | entry | {"kwargs": ready["kwargs"] | entry.get("kwargs", {})}
                 del entry["like"]
             entries[name] = entry
@@ -69,7 +79,7 @@ class Plan(Settings):
         for attack, entry in self.attacks.items():
             for name in entry.against or ():
                 if name not in self.defense_names:
-                    fault = unknown_setting(name, self.defense_names).replace("setting", "defense")
+                    fault = unknown_setting(name, self.defense_names, "defense")
                     raise ValueError(f"attacks.{attack}.against: {fault}")
         return self
 

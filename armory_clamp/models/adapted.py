@@ -11,6 +11,7 @@ from pydantic import Field
 from armory_clamp.classes import ClassMap, our_labels
 from armory_clamp.errors import InputError
 from armory_clamp.frame import Detections
+from armory_clamp.models.defended import value_range
 from armory_clamp.settings import Settings
 
 
@@ -90,7 +91,3 @@ def relabelled(detections: Mapping[str, Any], labels: Mapping[int, int]) -> Dete
     }
     scores = np.asarray(detections.get("scores", np.ones(len(old), np.float32)))
     return new | {"scores": scores[kept]}
-
-
-def value_range(estimator: BaseEstimator) -> float:
-    return 1.0 if estimator.clip_values is None else float(np.max(estimator.clip_values[1]))

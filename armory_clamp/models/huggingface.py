@@ -11,8 +11,8 @@ from torch.nn import functional
 from torchvision.ops import box_convert
 
 from armory_clamp.classes import ClassMap
-from armory_clamp.components import blaming
 from armory_clamp.errors import InputError
+from armory_clamp.imports import blaming
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.settings import Settings, parse
 

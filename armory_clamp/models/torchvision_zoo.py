@@ -9,8 +9,8 @@ from torchvision import models
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from armory_clamp.classes import ClassMap
-from armory_clamp.components import blaming
 from armory_clamp.errors import InputError
+from armory_clamp.imports import blaming
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.checkpoints import load_checkpoint
 from armory_clamp.settings import Settings, parse, unknown_setting
@@ -36,7 +36,7 @@ def torchvision_detector(weights: str | Path | None, **settings: Any) -> Adapted
     chosen = parse(_ZooSettings, settings, "detector")
     known = models.list_models(models.detection)
     if chosen.architecture not in known:
-        fault = unknown_setting(chosen.architecture, known).replace("setting", "architecture")
+        fault = unknown_setting(chosen.architecture, known, "architecture")
         raise InputError(f"detector: {fault}")
     if weights is None:
         raise InputError(f"weights_file: {chosen.architecture} needs one")

@@ -12,12 +12,12 @@ from art.estimators.object_detection import PyTorchFasterRCNN, PyTorchObjectDete
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from armory_clamp.defenses import class_count
 from armory_clamp.errors import InputError
 from armory_clamp.frame import CLASSES, PATCH_CLASS, Detections
 from armory_clamp.models import dense
 from armory_clamp.models.adapted import AdaptedDetector, relabelled
 from armory_clamp.models.chain import DefenseChain, Moved
+from armory_clamp.models.defended import class_count
 from armory_clamp.models.private import bare_private_copy
 from armory_clamp.models.windowed.losses import LOSSES, MarginLoss, TrainingLoss
 from armory_clamp.models.windowed.rcnn import Loss, WindowedRCNN

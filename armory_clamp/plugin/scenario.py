@@ -13,11 +13,12 @@ from armory.scenarios.carla_object_detection import CarlaObjectDetectionTask
 from armory.scenarios.object_detection import ObjectDetectionTask
 
 from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.components import blaming
 from armory_clamp.constraints.suitability import Suitability
-from armory_clamp.defenses import active_clamps, with_defenses
+from armory_clamp.defenses import active_clamps
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.results import Tally
+from armory_clamp.imports import blaming
+from armory_clamp.models.defended import with_defenses
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import frame_of, frames_to_fit_on

@@ -8,13 +8,15 @@ from armory.instrument import del_globals
 from armory.utils import config_loading
 
 from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.components import Component, blaming
+from armory_clamp.components import Component
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
+from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import RecordStore
 from armory_clamp.evaluation.study import PlainLoop, StudyRun
 from armory_clamp.evaluation.study_results import StudyResults
+from armory_clamp.imports import blaming
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import frames_to_fit_on, scored_frames
@@ -47,8 +49,10 @@ class Study(CarefulScenario):
     def _evaluate(self) -> None:
         self.user_init()
         self.study = self._load_study()
+        bench, ray = self.study.bench, self.plan.ray
+        workers = RayWorkers(bench, ray) if ray else PlainLoop(bench)
         # Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
-        self.study.run(PlainLoop(self.study.bench), lambda: self._write(self._results()))
+        self.study.run(workers, lambda: self._write(self._results()))
         del_globals()
 
     def save(self) -> None:

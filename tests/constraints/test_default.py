@@ -15,9 +15,10 @@ from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
-from armory_clamp.defenses import DistributionClamp, defend, with_defenses
+from armory_clamp.defenses import DistributionClamp, defend
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
+from armory_clamp.models.defended import with_defenses
 from tests.helpers import pack, with_noise, write_coco
 
 ROAD = np.s_[520:590, 330:470]
@@ -78,8 +79,8 @@ def test_the_adjoint_is_the_fields(seed, far, cell):
     shape = tuple(rng.integers(5, 60, 2))
     field = SmoothField(rng.random(shape) < 0.6, cell, far)
     rgb = rng.integers(0, 256, (*shape, 3), np.uint8)
-    weights = rng.random((*shape, 3), np.float32)
-    rounding = float(weights.sum())
+    weights = rng.standard_normal((*shape, 3), np.float32)
+    rounding = 1.5 * cell * float(np.linalg.norm(weights))
     assert (field.adjoint(weights) * rgb).sum() == pytest.approx(
         (weights * field.of(rgb)).sum(), abs=rounding
     )

@@ -13,8 +13,9 @@ from torchvision.models import detection
 from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import roi_align
 
-from armory_clamp.defenses import DistributionClamp, with_defenses
+from armory_clamp.defenses import DistributionClamp
 from armory_clamp.models.bundled import bundled_detector
+from armory_clamp.models.defended import with_defenses
 from armory_clamp.models.victim import Victim
 from armory_clamp.models.windowed import proposals
 from armory_clamp.models.windowed.features import FeatureMap

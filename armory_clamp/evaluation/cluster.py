@@ -1,0 +1,139 @@
+"""Running a study's jobs on Ray. Workers get all they need from the driver, which stores."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from armory_clamp.errors import InputError
+from armory_clamp.evaluation.bench import Bench, Job
+from armory_clamp.evaluation.fingerprint import environment, local_packages_of
+from armory_clamp.evaluation.plan import RaySettings
+from armory_clamp.evaluation.records import Record
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 4
+_PATIENCE_SECONDS = 120
+
+
+class _Worker:
+    def start(self, bench: bytes, threads: int, on_gpu: bool) -> dict[str, str]:
+        from ray import cloudpickle
+
+        torch.set_num_threads(threads)
+        self.bench: Bench = cloudpickle.loads(bench)
+        self.bench.move_to(torch.device("cuda" if on_gpu else "cpu"))
+        return environment(self.bench.device)
+
+    def run(self, job: Job) -> list[tuple[str, Record]]:
+        return list(self.bench.run(job))
+
+
+class RayWorkers:
+    """One job at a time on each worker. That of a worker that is lost goes to another."""
+
+    def __init__(self, bench: Bench, settings: RaySettings) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            import ray
+        except ImportError:
+            raise InputError("ray: needs the extra: pip install '.[ray]'") from None
+        self._ray, self._settings = ray, settings
+        torch.set_num_threads(settings.threads)  # the driver fits universal patches
+        own = {} if settings.address else {"include_dashboard": False}
+        try:
+            ray.init(settings.address or "local", logging_level=logging.WARNING, **own)
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"ray: cannot join {settings.address} ({cause})") from None
+        resources = ray.cluster_resources()
+        self._gpus = settings.gpus if settings.gpus is not None else float("GPU" in resources)
+        room = resources.get("CPU", 0) // settings.threads
+        room = min(room, resources.get("GPU", 0) // self._gpus) if self._gpus else room
+        if not (count := settings.workers or int(room)):
+            raise InputError(f"ray: the cluster has no room for a worker: {resources}")
+        self._bench = ray.put(self._pickled(bench))
+        self._calls: dict[Any, tuple[Any, Job | None]] = {}
+        self._environment: dict[str, str] = {}
+        for _ in range(count):
+            self._hire()
+
+    def environment(self) -> dict[str, str]:
+        """That of the first worker to start. The others must match it."""
+        try:
+            self._environment = self._answer(self._next_call())
+        except self._ray.exceptions.RayActorError as error:
+            raise InputError(f"ray: a worker could not start ({error})") from None
+        return self._environment
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, str, Record]]:
+        try:
+            yield from self._run(iter(jobs))
+        finally:
+            self._ray.shutdown()
+
+    def _run(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, str, Record]]:
+        waiting: list[Job] = []
+        idle: list[Any] = []
+        losses: Counter[Job] = Counter()
+        while True:
+            if not waiting and (following := next(jobs, None)):
+                waiting.append(following)
+            if waiting and idle:
+                worker, job = idle.pop(), waiting.pop()
+                self._calls[worker.run.remote(job)] = worker, job
+                continue
+            if not waiting and not any(job for _, job in self._calls.values()):
+                return
+            call = self._next_call()
+            worker, given = self._calls.pop(call)
+            try:
+                answer = self._answer(call)
+            except self._ray.exceptions.RayActorError:
+                log.warning("A worker was lost; its work goes to another")
+                if given:
+                    losses[given] += 1
+                    if losses[given] == _ATTEMPTS:
+                        raise InputError(
+                            f"{given.frame.name}: {_ATTEMPTS} workers died on it"
+                        ) from None
+                    waiting.append(given)
+                self._hire()
+                continue
+            if given:
+                yield from ((given, *finished) for finished in answer)
+            elif differing := sorted(answer.items() ^ self._environment.items()):
+                raise InputError(f"ray: workers differ, so their results would too: {differing}")
+            idle.append(worker)
+
+    def _hire(self) -> None:
+        needs = {"num_cpus": self._settings.threads, "num_gpus": self._gpus}
+        worker = self._ray.remote(**needs)(_Worker).remote()
+        started = worker.start.remote(self._bench, self._settings.threads, self._gpus > 0)
+        self._calls[started] = worker, None
+
+    def _next_call(self) -> Any:
+        while not (done := self._ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)[0]):
+            if not any(job for _, job in self._calls.values()):
+                log.warning("Still waiting for the cluster to start a worker")
+        return done[0]
+
+    def _answer(self, call: Any) -> Any:
+        try:
+            return self._ray.get(call)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError):
+                raise error.cause from None
+            raise
+
+    def _pickled(self, bench: Bench) -> bytes:
+        """The user's own modules travel with it, since workers may not have them."""
+        pickler = self._ray.cloudpickle
+        for name in local_packages_of(bench) & sys.modules.keys():
+            pickler.register_pickle_by_value(sys.modules[name])
+        return pickler.dumps(bench)
