@@ -6,7 +6,16 @@ import platform
 from armory_clamp.threads import cores
 from benchmarks import NO_DATA, real_data
 
-BENCHMARKS = ["defense", "commands", "steps", "damage", "detector", "clean_cost"]
+BENCHMARKS = [
+    "defense",
+    "classes",
+    "commands",
+    "scale",
+    "steps",
+    "damage",
+    "detector",
+    "clean_cost",
+]
 
 parser = argparse.ArgumentParser(description="Measure both sides of each ratio in one run.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {BENCHMARKS}")

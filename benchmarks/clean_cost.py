@@ -10,12 +10,16 @@ from armory_clamp.models.bundled import bundled_detector
 
 def run(data):
     frames, detector = list(FrameFolder(data / "carla-rgbd/eval")), bundled_detector()
-    pooled = DistributionClamp(fit_on=[data / "carla-rgb/train", data / "carla-rgbd/calibration"])
+    pooled = DistributionClamp(
+        fit_on=[data / "carla-rgb/train", data / "carla-rgbd/calibration"], preset="paper"
+    )
     defenses = {
         "all three": pooled,
         "hsv alone": DistributionClamp(pooled.profile, constraints=["hsv"]),
         "color alone": DistributionClamp(pooled.profile, constraints=["color"]),
-        "all, calibration's palette": DistributionClamp(fit_on=data / "carla-rgbd/calibration"),
+        "all, calibration's palette": DistributionClamp(
+            fit_on=data / "carla-rgbd/calibration", preset="paper"
+        ),
     }
 
     def scores(prepare):

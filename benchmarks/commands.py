@@ -8,21 +8,21 @@ from pathlib import Path
 
 from benchmarks.timing import timed
 
+BUNDLED = Path(__file__).parents[1] / "armory_clamp/models/compact.safetensors"
 
-def command(label, *arguments):
-    def run():
-        program = Path(sys.executable).with_name("armory-clamp")
-        # Through a small process, since a child's peak memory starts at its parent's.
-        probe = (
-            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-        )
-        output = subprocess.check_output([sys.executable, "-S", "-c", probe, program, *arguments])
-        return int(output.split()[-1]) / 1024
 
-    seconds, megabytes = min(timed(run) for _ in range(2))
-    print(f"  {label:30} {seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
-    return megabytes
+def command(label, *arguments, program="armory-clamp"):
+    """Print and return its seconds and peak megabytes."""
+    # Through a small process, since a child's peak memory starts at its parent's.
+    probe = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    whole = [sys.executable, "-S", "-c", probe, Path(sys.executable).with_name(program), *arguments]
+    seconds, output = timed(lambda: subprocess.check_output(whole, stderr=subprocess.DEVNULL))
+    megabytes = int(output.split()[-1]) / 1024
+    print(f"  {label:34} {seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
+    return seconds, megabytes
 
 
 def tenfold(folder, target):
@@ -48,14 +48,15 @@ def run(data):
         scratch, train, frames = Path(name), data / "carla-rgb/train", data / "carla-rgbd/eval"
         profile = scratch / "profile.json"
         command("--help", "--help")
-        many = command(
-            "calibrate, 7,790 frames", "calibrate", tenfold(train, scratch / "a"), "-o", profile
-        )
-        usual = command("calibrate, 779 frames", "calibrate", train, "-o", profile)
-        print(f"  calibrate's memory at ten times the frames: {many / usual:.2f}x")
-        for label, source in (
-            ("1 frame", next((frames / "rgb").iterdir())),
-            ("24 frames", frames),
-            ("240 frames", tenfold(frames, scratch / "b")),
-        ):
+        more_train, more_frames = tenfold(train, scratch / "a"), tenfold(frames, scratch / "b")
+        calibration = data / "carla-rgbd/calibration"
+        for label, source in (("779 frames", train), ("7,790 frames", more_train)):
+            for preset in ("paper", "default"):
+                options = calibration, "-o", profile, "--preset", preset
+                command(f"calibrate {preset}, {label} + 12", "calibrate", source, *options)
+        for label, source in (("24 frames", frames), ("240 frames", more_frames)):
+            command(f"init, {label}", "init", source)
             command(f"apply, {label}", "apply", source, "-o", scratch / "out", "--profile", profile)
+        for steps in ("2", "20"):
+            options = "--start", BUNDLED, "--steps", steps, "-o", scratch / "w.safetensors"
+            command(f"train, {steps} steps", "train", calibration, *options)

@@ -12,7 +12,7 @@ import numpy as np
 
 from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface, fitting
 from armory_clamp.constraints.fitting import Budget
-from armory_clamp.constraints.profile import FittedOn, Profile
+from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
 from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
@@ -66,7 +66,7 @@ def calibrate(
                 totals[bins] += pixels
             on_frame()
         about = {"name": source.name, "frames": len(source), "sha256": source.rgb_digest()}
-        fitted_on.append(FittedOn(**about, pictures=" ".join(ids)))
+        fitted_on.append(about | {"pictures": " ".join(ids)})
 
     fitted = [constraint.model_dump() for constraint in constraints]
     for settings in fitted:

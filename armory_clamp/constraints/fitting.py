@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
@@ -121,7 +122,8 @@ def choose(
             if (values := _pooled(part, name))
         )
 
-    sizes, limits = np.array(_pooled(frames, "sizes")), {}
+    sizes = np.array(_pooled(frames, "sizes"))
+    limits: dict[Any, tuple[float, float]] = {}
     for name, label in CLASSES.items():
         if len(own := sizes[labels == label]) >= _FEWEST_FOR_SIZES:
             margin = 1.4 + 20 / len(own)  # few examples may lack a bus, or a child
@@ -145,5 +147,5 @@ def _loud_shares(rgb: np.ndarray) -> np.ndarray:
     return shares
 
 
-def _pooled(frames: Sequence[Evidence], name: str) -> list:
+def _pooled(frames: Sequence[Evidence], name: str) -> list[Any]:
     return [value for frame in frames for value in getattr(frame, name)]

@@ -62,7 +62,7 @@ def _add_by_cell(rgb: np.ndarray, sources: np.ndarray, cell: int, sums: np.ndarr
     for y in range(height):
         row, chosen = rgb[y].ravel(), sources[y]
         for column in range(sums.shape[1]):
-            red = green = blue = count = 0
+            red = green = blue = count = np.int64(0)
             for x in range(np.uint64(column * cell), np.uint64(min(width, (column + 1) * cell))):
                 weight, at = np.int64(chosen[x]), np.uint64(3) * x
                 red += weight * row[at]

@@ -106,7 +106,7 @@ class RayWorkers:
                 self._hire()
                 continue
             if given:
-                yield from ((given, *finished) for finished in answer)
+                yield from ((given, defense, record) for defense, record in answer)
             elif differing := sorted(answer.items() ^ self._environment.items()):
                 raise InputError(f"ray: workers differ, so their results would too: {differing}")
             idle.append(worker)

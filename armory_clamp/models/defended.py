@@ -16,7 +16,7 @@ def with_defenses(estimator: BaseEstimator, defenses: Sequence[Any]) -> BaseEsti
     twin = copy.copy(estimator)
     twin.preprocessing_operations = []  # ART refills this list in place
     twin.set_params(preprocessing_defences=list(defenses) or None)
-    plain = getattr(type(twin), "_plain", type(twin))
+    plain: Any = getattr(type(twin), "_plain", type(twin))
     twin.__class__ = _checking_boxes(plain) if _box_checkers(twin) else plain
     return twin
 

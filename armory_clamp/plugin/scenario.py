@@ -31,6 +31,7 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
     """Armory's CARLA scenario, plus unrounded metrics, pixel counts and completeness."""
 
     attack: Any
+    model: Any
     test_dataset: Any
 
     def __init__(self, config: configs.Config, **flags: Any) -> None:

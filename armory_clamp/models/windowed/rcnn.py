@@ -61,7 +61,7 @@ class WindowedRCNN:
         self.maps = self.tape.clean_outputs[: len(self.names)]
         self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
         self.per_pixel = model.rpn.head.cls_logits.out_channels
-        self._last: tuple[Loss, Replay] | None = None
+        self._last: tuple[object, Replay] | None = None
         # A first call makes the pooler work out its scales.
         features = dict(zip(self.names, self.maps, strict=True))
         model.roi_heads.box_roi_pool(features, [self.anchors[:1]], [self.size])
@@ -87,10 +87,10 @@ class WindowedRCNN:
         if not (window := self._window(x, wanted)):
             return None
         # A defense that erases the patch hands over the same frame on every step.
-        if not (self._last and self._last[0] is loss and self._last[1].window.equals(window)):
+        if not (self._last and self._last[0] is loss.reads and self._last[1].window.equals(window)):
             self._last = None  # frees the last graph first
             leaf = Window(window.values.detach().requires_grad_(), window.box)
-            self._last = loss, self._replay(leaf, loss.reads)
+            self._last = loss.reads, self._replay(leaf, loss.reads)
         replay = self._last[1]
         total = loss(replay) + 0 * replay.window.values.sum()
         (at_window,) = torch.autograd.grad(total, replay.window.values, retain_graph=True)
