@@ -149,7 +149,7 @@ def test_bad_values_are_refused(attacked, channel, value, message):
         (lambda: DistributionClamp(profil="p.json"), "did you mean 'profile'"),
         (lambda: DistributionClamp("absent.json"), "absent.json: no such file"),
         (lambda: DistributionClamp(constraints=["dtc"]), "unknown constraint 'dtc'"),
-        (lambda: DistributionClamp(), "no palette; give `profile` or `fit_on`"),
+        (lambda: DistributionClamp(), "give `profile` or `fit_on`"),
         (lambda: HSVConstraint()(np.zeros((9, 9, 3))), "expected a batch"),
         (lambda: HSVConstraint()(np.zeros((1, 9, 9, 4))), "3 or 6 channels"),
     ],

@@ -26,7 +26,9 @@ def test_examples_run(page, result, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
-        assert not anchor or anchor in [h.strip("`").lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[`',]", "", h).lower().replace(" ", "-") for h in headings
+        ]
 
 
 def test_the_manuals_own_constraint_runs_by_its_dotted_path(tmp_path, monkeypatch):

@@ -45,6 +45,7 @@ def run(estimator, frame, attack=ComposedPatch, **settings):
 def test_every_ready_made_attack_changes_its_patch_alone(name, detector, frame):
     entry = CATALOGUE[name]
     steps = {"max_iter": min(1, entry["kwargs"].get("max_iter", 1))}
+    frame = Threat(**entry.get("threat", {})).staged(frame)
     attacked, *_ = run(detector, frame, getattr(attacks, entry["name"]), **entry["kwargs"] | steps)
     changed = (attacked[0] != frame.as_input()).any(axis=2)
     assert changed[frame.site.footprint()].mean() > 0.9

@@ -103,7 +103,9 @@ def test_colours_move_to_the_nearest_valid_colour(seed, bins, share):
 @pytest.fixture(scope="module")
 def real_palette(real_data):
     folder = FrameFolder(real_data / "carla-rgbd/calibration")
-    return calibrate([folder]).constraints[2], paper.valid_bins([f.rgb for f in folder], 16, 1)
+    return calibrate([folder], "paper").constraints[2], paper.valid_bins(
+        [f.rgb for f in folder], 16, 1
+    )
 
 
 @pytest.mark.parametrize("case", ["v1_patched", "v1_benign", "street", "pasted"])

@@ -11,7 +11,7 @@ BIN = Path(sys.executable).parent
 
 
 def results_in(folder):
-    (path,) = folder.glob("*/PatchEvaluation_*.json")
+    (path,) = folder.glob("*/*.json")
     return json.loads(path.read_text())["results"], path.parent
 
 
@@ -22,9 +22,17 @@ def test_the_demo_runs_from_any_folder_into_an_absolute_one(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     results, folder = results_in(tmp_path / "out")
     assert results["complete"]
-    assert results["armory_clamp"]["shortened_by"] == ["--check", "--index"]
-    assert "Defended, attacked" in run.stdout
-    assert "gradients by path: {'windowed': 1}" in (folder / "armory-log.txt").read_text()
+    assert results["study"]["shortened_by"] == ["--check", "--index"]
+    assert "Worst cases" in run.stdout
+    assert run.stdout.splitlines()[-1] == f"Report: {folder / 'report.html'}"
+    assert "gradients by path: {'windowed': 3}" in (folder / "armory-log.txt").read_text()
+
+
+def test_an_evaluation_exports_samples_and_a_report(config, evaluate, private_home):
+    config["scenario"]["export_batches"], config["dataset"]["index"] = 1, [2]
+    evaluate(config)
+    _, folder = results_in(private_home / ".armory/outputs")
+    assert "Defended, attacked" in (folder / "report.html").read_text()
     assert (folder / "saved_samples/batch_0_ex_0_scenario.x_adv_with_boxes.png").is_file()
     truth = json.loads((folder / "saved_samples/ground_truth_boxes_coco_format.json").read_text())
     assert {box["image_id"] for box in truth} == {2}

@@ -95,6 +95,7 @@ def test_each_shipped_config_runs_on_its_replica(release, releases, weights, tmp
     assert attacked["pixels_changed"]["all"]["inside_patch"] > attacked["patch_pixels"] / 2 > 0
 
 
+@pytest.mark.thorough
 def test_armorys_own_dataset_gives_the_same_study(releases, evaluate, study, monkeypatch, tmp_path):
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils

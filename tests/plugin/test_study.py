@@ -52,7 +52,7 @@ def spy_on(monkeypatch, owner, name):
 
 
 def test_shared_work_is_done_once_and_a_second_run_does_none(study, evaluate, monkeypatch):
-    attacks = spy_on(monkeypatch, RobustDPatch, "generate")
+    attacks = spy_on(monkeypatch, RobustDPatch, "generate_with_traces")
     predictions = spy_on(monkeypatch, dense, "detect")
     first = evaluate(study)
     assert (counts(first), len(attacks), len(predictions)) == ((16, 0), 2, 16)
@@ -155,7 +155,7 @@ def test_damaged_records_are_computed_again(study, evaluate, private_home):
     assert figures(again) == figures(whole)
 
 
-def test_a_killed_study_resumes_to_the_same_results(study, private_home, tmp_path):
+def test_a_killed_study_resumes_to_the_same_results(study, evaluate, private_home, tmp_path):
     study["dataset"]["size"] = 4
     (tmp_path / "study.json").write_text(json.dumps(study))
     command = [BIN / "armory", "run", tmp_path / "study.json"]
@@ -171,7 +171,7 @@ def test_a_killed_study_resumes_to_the_same_results(study, private_home, tmp_pat
     resumed = armory_run(study, tmp_path)
     assert counts(resumed) == (32 - finished, finished)
     study["scenario"]["kwargs"]["resume"] = False
-    unbroken = armory_run(study, tmp_path)
+    unbroken = evaluate(study)
     assert counts(unbroken) == (32, 0)
     assert figures(resumed) == figures(unbroken)
 
