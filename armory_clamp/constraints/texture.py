@@ -29,7 +29,9 @@ class Texture(SmoothingConstraint):
     def regions(self, energy: np.ndarray) -> np.ndarray:
         """The squares in which nearly every window is loud. Edges and thin lines fill none."""
         side = max(scaled(self.width, energy.shape), _ENERGY.window + 5) | 1
-        loud = (energy >= self.min_energy).view(np.uint8)
+        # What fills much of a frame is its grain, which a profile from elsewhere must not erase.
+        grain = 2 * np.quantile(energy[::8, ::8], 0.7)
+        loud = (energy >= max(self.min_energy, grain)).view(np.uint8)
         if cv2.countNonZero(loud) < side**2 // 2:
             return np.zeros(energy.shape, bool)
         cores = cv2.boxFilter(loud * np.uint8(255), -1, (side, side)) >= 0.85 * 255

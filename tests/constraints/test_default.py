@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from armory_clamp.constraints import Boxes, Surface, Texture, fitting
+from armory_clamp.constraints import DCT, Boxes, Surface, Texture, fitting
 from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.constraints.pipeline import clamp_in_place
 from armory_clamp.constraints.smoothing import SmoothField
@@ -164,8 +164,18 @@ def test_a_grainy_camera_keeps_its_budget(tmp_path):
     for index in range(4):
         Image.fromarray(grainy(index)).save(tmp_path / f"{index}.png")
     (fitted,) = calibrate([FrameFolder(tmp_path)]).constraints
-    assert Texture().flag(grainy(9), None).mean() > 0.5
-    assert fitted.flag(grainy(9), None).mean() <= 0.002
+    assert DCT().energy(grainy(9)).mean() > Texture().min_energy
+    for texture in (fitted, Texture()):
+        assert texture.flag(grainy(9), None).mean() <= 0.002
+
+
+def test_a_coarser_scene_raises_the_threshold(tmp_path):
+    gravel = with_noise(np.full((120, 160, 3), 128, np.uint8), 30, 40, 50) // 4 + 96
+    Image.fromarray(gravel).save(tmp_path / "a.png")
+    (fitted,) = calibrate([FrameFolder(tmp_path)]).constraints
+    assert Texture().flag(gravel, None).any()
+    assert not fitted.flag(gravel, None).any()
+    assert fitted.flag(with_noise(gravel, 30, 100, 40), None)[30:70, 100:140].all()
 
 
 def test_frames_held_back_overrule_a_threshold_that_fails_on_them():
@@ -211,7 +221,7 @@ def test_fitted_frames_are_refused_under_any_name_and_other_data_is_noticed(
     alike.refuse_if_fitted_on(street)
     alike.observe(0, street)
     assert alike.warnings() == []
-    unlike.observe(0, replace(street, rgb=with_noise(street.rgb, 0, 0, 400), depth=None))
+    unlike.observe(0, replace(street, rgb=with_noise(street.rgb, 0, 0, 300), depth=None))
     lacking, shifted = unlike.warnings()
     assert "leaves surface and boxes idle" in lacking
-    assert "`texture` flags 3" in shifted
+    assert "`texture` flags 1" in shifted
