@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 Preset = Literal["default", "strict", "paper"]
 PAPER: tuple[AnyConstraint, ...] = (DCT(), HSV(), ColorAnomaly())
 
+_FITTED = ("default", "strict")  # these read depth and labels too
 _SAMPLE = 48  # frames of each source that thresholds are chosen on
 _HELD_BACK = 4  # the last of this many equal parts, since neighbouring frames are alike
 
@@ -47,7 +48,7 @@ def calibrate(
     on_frame: Callable[[], None] = lambda: None,
 ) -> Profile:
     """A preset's profile or, for given constraints, theirs with its palette filled in."""
-    budget = (budget or Budget()) if recipe in ("default", "strict") else None
+    budget = (budget or Budget()) if recipe in _FITTED else None
     if budget:
         recipe = _chosen(sources, budget, strict=recipe == "strict")
     constraints = PAPER if isinstance(recipe, str) else recipe
@@ -75,7 +76,8 @@ def calibrate(
             settings["palette"] = {"frames": sum(map(len, sources)), "pixels": total}
     stored = {"constraints": fitted, "fitted_on": fitted_on, "budget": budget}
     profile = parse(Profile, stored, "calibration")
-    seen = [each for _, each in _sampled(sources, partial(Statistics.of, profile.constraints))]
+    work = partial(Statistics.of, profile.constraints)
+    seen = [each for _, each in _sampled(sources, work, rgb_only=not budget)]
     return profile.model_copy(update={"statistics": Statistics.mean(seen)})
 
 
@@ -87,7 +89,7 @@ def cached_profile(
     key = hashlib.sha256(repr((recipe, [source.rgb_digest() for source in sources])).encode())
     for file in sorted(Path(__file__).parent.glob("*.py")):
         key.update(file.read_bytes())
-    for _, beside in _sampled(sources, _beside_rgb):
+    for _, beside in _sampled(sources, _beside_rgb) if recipe in _FITTED else ():
         key.update(beside)
     path = folder / f"profile-{key.hexdigest()[:24]}.json"
     try:
@@ -117,13 +119,16 @@ def _chosen(sources: Sequence[Pictures], budget: Budget, strict: bool) -> list[A
 
 
 def _sampled(
-    sources: Sequence[Pictures], work: Callable[[Frame], Result]
+    sources: Sequence[Pictures], work: Callable[[Frame], Result], rgb_only: bool = False
 ) -> Iterator[tuple[bool, Result]]:
     """For frames spread over each source: whether it is held back, and what `work` makes of it."""
     for source in sources:
+
+        def one(index: int, source: Pictures = source) -> Result:
+            return work(Frame("", source.rgb(index)) if rgb_only else source[index])
+
         indices = spread(len(source), _SAMPLE)
-        results = ordered_map(lambda index, source=source: work(source[index]), indices)  # type: ignore[misc]
-        for position, result in enumerate(results):
+        for position, result in enumerate(ordered_map(one, indices)):
             yield position >= len(indices) - len(indices) // _HELD_BACK, result
 
 

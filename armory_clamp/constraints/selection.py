@@ -44,19 +44,16 @@ def select_profile(
         if papers:  # a palette needs a pass of its own
             both = profile.constraints + cached_profile(sources, papers).constraints
             profile = profile.model_copy(update={"constraints": both})
-    if profile is None and choices is None:
-        raise InputError(f"{owner}: give `profile` or `fit_on`")
-    stored = dict(profile) if profile else {}
-    if choices is not None:
-        available = profile.constraints if profile else ()
-        picked = tuple(_choose(choice, available, owner) for choice in choices)
-        stored["constraints"] = [each for each in picked if type(each) in _KINDS.values()]
-        if len(stored["constraints"]) < len(picked):  # a profile's format knows only our own
-            checked = parse(
-                Profile, stored | {"constraints": stored["constraints"] or PAPER[:1]}, owner
-            )
-            return checked.model_copy(update={"constraints": picked})
-    return parse(Profile, stored, owner)
+    if choices is None:
+        if profile is None:
+            raise InputError(f"{owner}: give `profile` or `fit_on`")
+        return profile
+    picked = [_choose(choice, profile.constraints if profile else (), owner) for choice in choices]
+    about: dict[str, Any] = dict(profile or ())
+    ours = [each for each in picked if type(each) in _KINDS.values()]
+    if ours or not picked:  # the format knows only our own
+        parse(Profile, about | {"constraints": ours}, owner)
+    return Profile.model_construct(**about | {"constraints": tuple(picked)})
 
 
 def _choose(choice: Choice, available: Sequence[AnyConstraint], owner: str) -> AnyConstraint:

@@ -68,6 +68,8 @@ class Plan(Settings):
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
+        if "" in self.attacks:
+            raise ValueError("attacks: each needs a name")
         if CLEAN in self.attacks:
             raise ValueError(f"attacks: {CLEAN!r} names the frames without a patch")
         if any((entry is None) != (name == NONE) for name, entry in self.defenses.items()):

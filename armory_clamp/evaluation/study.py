@@ -14,6 +14,7 @@ from armory_clamp.attacks.universal import UniversalPatch
 from armory_clamp.components import Component
 from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.defenses import DistributionClamp
+from armory_clamp.errors import InputError
 from armory_clamp.evaluation.bench import Bench, Job, build_defense
 from armory_clamp.evaluation.clock import Clock
 from armory_clamp.evaluation.diagnostics import diagnose
@@ -226,6 +227,8 @@ class StudyRun:
         shared = {attack for attack, group in self._groups if len(group) > 1} - {CLEAN}
         for source, index, missing in pending:
             frame = source[index]
+            if source is self.frames and _frame_id(frame) != self._frame_ids[index]:
+                raise InputError(f"{frame.name}: changed while the study was running")
             for attack, keys in missing:
                 if attack == _TRAINING:
                     yield Job(index, frame, CLEAN, keys, detects=False)

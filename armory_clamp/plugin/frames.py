@@ -1,11 +1,13 @@
 """A config's dataset as frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from armory.utils import config_loading
 
+from armory_clamp.datasets import FolderSettings, FrameFolder
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.study import Frames
@@ -13,6 +15,7 @@ from armory_clamp.frame import Frame, Objects
 from armory_clamp.imports import blaming
 from armory_clamp.plugin.config import Config
 from armory_clamp.plugin.datasets import DEFAULT_SPLIT, FrameBatches, Source
+from armory_clamp.settings import parse
 from armory_clamp.site import PatchSite
 
 
@@ -34,6 +37,12 @@ def frames_to_fit_on(dataset: Config, split: str) -> Source:
         raise InputError("fit_split: needs a dataset of armory_clamp.plugin; use `fit_on`")
     with blaming("fit_split"):
         return config_loading.load_dataset(whole, split=split).frames.source
+
+
+def folders_to_fit_on(dataset: Config, paths: Sequence[str | Path]) -> list[FrameFolder]:
+    """Their depth is read as the dataset's is."""
+    depth = {key: dataset[key] for key in ("depth_encoding", "depth_scale") if key in dataset}
+    return [FrameFolder(path, parse(FolderSettings, depth, "dataset")) for path in paths]
 
 
 def _load(dataset: Config) -> Any:

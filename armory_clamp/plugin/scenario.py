@@ -21,7 +21,7 @@ from armory_clamp.imports import blaming
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
-from armory_clamp.plugin.frames import frame_of, frames_to_fit_on
+from armory_clamp.plugin.frames import folders_to_fit_on, frame_of, frames_to_fit_on
 from armory_clamp.plugin.logs import join_armorys_log
 from armory_clamp.settings import unknown_setting
 from armory_clamp.site import PatchSite
@@ -56,6 +56,10 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
         configs.check_names(self.config)
         self.config["model"]["weights_file"] = configs.locate_weights(self.config["model"])
         settings = (self.config["defense"] or {}).get("kwargs", {})
+        if named := settings.get("fit_on"):
+            with blaming("fit_on"):
+                named = [named] if isinstance(named, str) else named
+                settings["fit_on"] = folders_to_fit_on(self.config["dataset"], named)
         if split := settings.pop("fit_split", None):
             if "fit_on" in settings:
                 raise InputError("defense: give `fit_split` or `fit_on`, not both")

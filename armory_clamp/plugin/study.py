@@ -9,7 +9,6 @@ from armory.utils import config_loading
 
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.components import Component
-from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.plan import Plan
@@ -19,7 +18,7 @@ from armory_clamp.evaluation.study_results import StudyResults
 from armory_clamp.imports import blaming
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
-from armory_clamp.plugin.frames import frames_to_fit_on, scored_frames
+from armory_clamp.plugin.frames import folders_to_fit_on, frames_to_fit_on, scored_frames
 from armory_clamp.plugin.logs import join_armorys_log
 from armory_clamp.randomness import seeded
 from armory_clamp.report.pictures import save_pictures
@@ -66,7 +65,7 @@ class Study(CarefulScenario):
         plan, model, dataset = self.plan, self.config["model"], self.config["dataset"]
         configs.check_names(self.config)
         frames = scored_frames(dataset, 1 if self.check_run else self.num_eval_batches)
-        training: list[Any] = [FrameFolder(path) for path in plan.fit_on]
+        training: list[Any] = folders_to_fit_on(dataset, plan.fit_on)
         training += [frames_to_fit_on(dataset, plan.fit_split)] if plan.fit_split else []
         model["weights_file"] = configs.locate_weights(model)
         builder = Component(

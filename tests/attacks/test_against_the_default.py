@@ -53,7 +53,7 @@ def test_blobs_break_heavy_smoothing_without_the_box_constraint(detector, wall):
 
 
 def test_lures_reach_nearby_relief_where_a_plain_grid_does_not(detector, wall):
-    weak = [BOXES | {"max_surface": 1}]
+    weak = [BOXES | {"max_surface": 1, "min_outline": 0.2}]
     lured = hallucinations(detector, wall, "lure", weak)
     assert lured >= 3
     assert lured > hallucinations(detector, wall, "colour", weak)

@@ -1,6 +1,10 @@
 import json
+import re
 
+import numpy as np
 import pytest
+import torch
+from torchvision.models import detection
 from typer.testing import CliRunner
 
 from armory_clamp.cli import app
@@ -60,3 +64,27 @@ def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
 def test_mistakes_are_named(init, options, message):
     with pytest.raises(ValueError, match=message):
         raise init(*options).exception
+
+
+def test_from_a_recording_and_a_detector_of_ones_own_to_a_verdict(evaluate, tmp_path, monkeypatch):
+    for name, split in (("mine", "dev"), ("clean", "train")):
+        frames = list(SyntheticStreets(StreetSettings(size=1, width=320, height=240), split))
+        write_coco(tmp_path / name, frames, depth=False)
+        (tmp_path / name / "depth").mkdir()
+        np.save(tmp_path / name / f"depth/{frames[0].name}.npy", frames[0].depth.metres())
+    page = (CONFIGS.parent / "docs/detectors.md").read_text()
+    (tmp_path / "my_detector.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.manual_seed(0)
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=3)
+    torch.save(model.state_dict(), tmp_path / "my_weights.pt")
+    line = ["init", "mine", "--fit-on", "clean", "--depth-encoding", "metres"]
+    config = json.loads(CliRunner().invoke(app, line).stdout)
+    config |= json.loads("{" + re.findall(r"```json\n(.*?)```", page, re.S)[-1] + "}")
+    study = evaluate(config, check_run=True)["study"]
+    assert len(study["verdicts"][-1]["attacks"]) == 6
+    assert study["cells"][-1]["pixels_changed"]["surface"]["outside_patch"] > 10_000
+
+    config["scenario"]["kwargs"]["fit_on"] = ["mine"]
+    with pytest.raises(SystemExit, match="1"):
+        evaluate(config)
