@@ -24,8 +24,8 @@ class Boxes(Constraint):
 
     kind: Literal["boxes"] = "boxes"
     surface: Surface = Surface()
-    max_surface: float = Field(default=0.45, ge=0, le=1)
-    min_outline: float = Field(default=0.3, ge=0, le=1)
+    max_surface: float = Field(default=0.55, ge=0, le=1)
+    min_outline: float = Field(default=0.2, ge=0, le=1)
     sizes: dict[ClassName, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
@@ -60,7 +60,7 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, boxes: np.ndarray, depth: Depth, surface: Surface) -> "Measures":
-        levels, step = relief.despeckled(depth), surface.step
+        levels, step = relief.despeckled(depth), max(1, surface.step - 1)
         lying, upright = surface.parts(levels)
         extents, limit = boxes[:, 2:] - boxes[:, :2], levels.shape[::-1]
 
@@ -75,10 +75,10 @@ class Measures(NamedTuple):
         near, far, known = _levels_inside(levels, inner).T
         near, far = Depth(np.array([near, far], np.uint8), "log").metres()
         side = extents.max(axis=1) * 1000 / scaled(1000, levels.shape)
-        across = _rows_crossing(relief.steps(levels, (1, 2)) > step, inner, outer)
+        across = _rows_crossing(relief.steps(levels, (1, 2)) >= step, inner, outer)
         turned = [1, 0, 3, 2]
         down = _rows_crossing(
-            (relief.steps(levels, (2, 1)) > step).T, inner[:, turned], outer[:, turned]
+            (relief.steps(levels, (2, 1)) >= step).T, inner[:, turned], outer[:, turned]
         )
         left, top, right, bottom = (
             pixels(0, np.divide(limit, lying.shape[::-1])).clip(0, lying.shape[::-1] * 2).T

@@ -131,8 +131,8 @@ def choose(
     # A detector's box fits less well than a label does.
     boxes = Boxes(
         surface=surface,
-        max_surface=round(min(1, max(1.3 * extreme("on_surface", 1), 0.45)), 3),
-        min_outline=round(min(0.9 * extreme("outlines", -1), 0.3), 3),
+        max_surface=round(min(1, max(1.3 * extreme("on_surface", 1), 0.55)), 3),
+        min_outline=round(min(0.5 * extreme("outlines", -1), 0.2), 3),
         sizes=limits,
     )
     return [surface, texture, boxes]
