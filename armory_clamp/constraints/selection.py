@@ -53,7 +53,8 @@ def select_profile(
     ours = [each for each in picked if type(each) in _KINDS.values()]
     if ours or not picked:  # the format knows only our own
         parse(Profile, about | {"constraints": ours}, owner)
-    return Profile.model_construct(**about | {"constraints": tuple(picked)})
+    about["constraints"] = tuple(picked)
+    return Profile.model_construct(**about)
 
 
 def _choose(choice: Choice, available: Sequence[AnyConstraint], owner: str) -> AnyConstraint:
