@@ -80,8 +80,10 @@ class StudyTally:
         for defense, attack in self._outcomes:
             if attack != CLEAN:
                 groups[defense, threats[attack]].append(attack)
-        verdicts = []
+        verdicts, blind = [], {attack.name for attack in attacks if attack.access == "black"}
         for (defense, threat), names in groups.items():
+            if defense not in (self.plan.defenses or [NONE]) and blind.issuperset(names):
+                continue  # it only happened to get these, and they would make it look robust
             courses = {name: cells[defense, name].course for name in names}
             verdicts.append(
                 judge(

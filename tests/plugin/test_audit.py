@@ -75,7 +75,7 @@ def test_the_manuals_own_defense_is_audited_by_a_config_change(audit, evaluate, 
     assert len(code.splitlines()) <= 10
     (tmp_path / "my_defense.py").write_text(code)
     sys.modules.pop("my_defense", None)
-    audit["scenario"]["kwargs"] |= {"defenses": {}, "attacks": ["grey"]}
+    audit["scenario"]["kwargs"] |= {"defenses": {}, "attacks": ["noise", "grey"]}
     (verdict,) = evaluate(audit | json.loads(f"{{{section}}}"))["study"]["verdicts"]
     assert verdict["defense"] == "Blur"
     assert verdict["most_hallucinations"] >= 3
