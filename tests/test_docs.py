@@ -25,9 +25,11 @@ def test_examples_run(page, result, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / (file or page.name)).read_text("latin-1"), re.M
+        )
         assert not anchor or anchor in [
-            re.sub(r"[`',]", "", h).lower().replace(" ", "-") for h in headings
+            re.sub(r"[`',:]", "", h).lower().replace(" ", "-") for h in headings
         ]
 
 
