@@ -288,8 +288,6 @@ def _progress() -> "Progress":
 
 
 def main() -> None:
-    logging.addLevelName(logging.INFO, "note")
-    logging.addLevelName(logging.WARNING, "warning")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("armory_clamp").setLevel(logging.INFO)
     try:
