@@ -19,12 +19,12 @@ from armory_clamp.constraints import (
     Constraint,
     Surface,
 )
-from armory_clamp.constraints.arrays import clamp_batch, split_levels
+from armory_clamp.constraints.arrays import clamp_batch, split_frame
 from armory_clamp.constraints.calibration import Preset
 from armory_clamp.constraints.pipeline import Replacement, pull_back
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.selection import Choice, FitOn, select_profile
-from armory_clamp.depth import ChannelEncoding, Depth
+from armory_clamp.depth import ChannelEncoding
 from armory_clamp.frame import Detections
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.settings import Settings, parse
@@ -63,16 +63,14 @@ class _Bpda(torch.autograd.Function):
         smoothed = any(each.field for frame in context.replaced for each in frame)
         if context.how == "identity" or (context.how == "exact" and not smoothed):
             return gradients[0], None
-        gradient = gradients[0].clone()
-        for index, replacements in enumerate(context.replaced):
+        frames = gradients[0].permute(0, 2, 3, 1).cpu().numpy().copy()
+        for gradient, replacements in zip(frames, context.replaced, strict=True):
             if context.how == "exact":
-                rgb = gradient[index, :3].permute(1, 2, 0)
-                rgb.copy_(torch.from_numpy(pull_back(replacements, rgb.contiguous().cpu().numpy())))
-                continue
-            for replacement in replacements:
-                rows, columns = np.divmod(replacement.pixels, gradient.shape[3])
-                gradient[index, :3, torch.from_numpy(rows), torch.from_numpy(columns)] = 0
-        return gradient, None
+                pull_back(replacements, gradient)
+            else:
+                for replacement in replacements:
+                    gradient[replacement.mask, :3] = 0
+        return torch.from_numpy(frames).permute(0, 3, 1, 2).to(gradients[0].device), None
 
 
 class DistributionClamp(PreprocessorPyTorch):
@@ -124,12 +122,8 @@ class DistributionClamp(PreprocessorPyTorch):
         first = self.profile.constraints[0]
         if not (isinstance(first, Surface) and first.strict):
             return None
-        masks = np.zeros(x.shape[:3], bool)
-        for mask, (filled,) in zip(
-            masks, clamp_batch([first], x, self.options.depth_encoding)[1], strict=True
-        ):
-            mask.ravel()[filled.pixels] = True
-        return masks
+        frames = clamp_batch([first], x, self.options.depth_encoding)[1]
+        return np.array([filled.mask for (filled,) in frames], bool).reshape(x.shape[:3])
 
     @property
     def checks_boxes(self) -> bool:
@@ -139,10 +133,8 @@ class DistributionClamp(PreprocessorPyTorch):
         """The detections that the box constraint keeps, in an undefended HxWxC frame in 0-1."""
         if frame.shape[2] < 6 or not self.checks_boxes:
             return found
-        frame = np.ascontiguousarray(frame)
-        _, levels = split_levels(frame, np.empty_like(frame), "x")
-        assert levels is not None
-        depth = Depth.of(levels, self.options.depth_encoding)
+        _, depth = split_frame(np.ascontiguousarray(frame), "x", self.options.depth_encoding)
+        assert depth
         for constraint in self.profile.constraints:
             if isinstance(constraint, Boxes):
                 kept = constraint.keeps(

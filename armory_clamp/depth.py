@@ -1,8 +1,10 @@
 """CARLA's depth encodings, and conversions between them and metres."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Self
 
+import cv2
 import numpy as np
 
 from armory_clamp.errors import InputError
@@ -75,9 +77,13 @@ class Depth:
 
     def log_grey(self) -> np.ndarray:
         """HxW uint8 log depth, in which an edge is as strong near as far."""
-        if self.encoding == "log":
-            return self.values if self.values.ndim == 2 else self.values[..., 0]
-        return np.rint(metres_to_log(self.metres()) * 255).astype(np.uint8)
+        return self._log_grey
+
+    @cached_property
+    def _log_grey(self) -> np.ndarray:
+        if self.encoding != "log":
+            return np.rint(metres_to_log(self.metres()) * 255).astype(np.uint8)
+        return self.values if self.values.ndim == 2 else cv2.extractChannel(self.values, 0)
 
     def channels(self) -> np.ndarray:
         """HxWx3 uint8, as detectors take it. Metres become log grey."""

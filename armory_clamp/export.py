@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from armory_clamp.constraints import Boxes, Constraint
-from armory_clamp.constraints.pipeline import changed_pixels, clamp_in_place
+from armory_clamp.constraints.pipeline import changed_pixels, clamp
 from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.errors import InputError
@@ -26,12 +26,11 @@ def write_defended(
     def write(index: int) -> float:
         frame = folder[index]
         suitability.observe(index, frame)
-        defended = frame.rgb.copy()
-        replacements = clamp_in_place(constraints, defended, frame.depth)
+        defended, replacements = clamp(constraints, frame.rgb, frame.depth)
         write_png(output / f"{frame.name}.png", defended)
         if masks:
             write_png(output / "masks" / f"{frame.name}.png", mask_panels(frame, constraints))
-        return len(changed_pixels(replacements)) / (defended.size / 3)
+        return np.count_nonzero(changed_pixels(replacements)) / (defended.size / 3)
 
     return ordered_map(write, range(len(folder)))
 

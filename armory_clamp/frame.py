@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import cv2
 import numpy as np
 
 from armory_clamp.depth import Depth
@@ -48,3 +49,10 @@ class Frame:
     def as_input(self) -> np.ndarray:
         """`levels` as float32 in 0-1: what estimators take."""
         return self.levels() / np.float32(255)
+
+
+def mean_in_boxes(values: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The mean of an HxW map in each of Nx4 boxes of whole pixels inside it; 0 in an empty one."""
+    (left, top, right, bottom), total = boxes.T, cv2.integral(values)
+    held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
+    return held / np.maximum((right - left) * (bottom - top), 1)

@@ -1,5 +1,6 @@
-"""both presets on six channels, against ART's JpegCompression on their RGB"""
+"""each preset on six channels, against ART's JpegCompression on their RGB"""
 
+from dataclasses import replace
 from functools import partial
 
 import cv2
@@ -10,13 +11,14 @@ from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.defenses import DistributionClamp
+from armory_clamp.depth import Depth
 from armory_clamp.models.bundled import bundled_detector
 from benchmarks.timing import median_seconds
 
 
 def run(data):
     folders = [FrameFolder(data / name) for name in ("carla-rgb/train", "carla-rgbd/calibration")]
-    for preset in ("paper", "default"):
+    for preset in ("paper", "default", "strict"):
         print(f" {preset}")
         compare_with_jpeg(data, DistributionClamp(calibrate(folders, preset)))
 
@@ -35,7 +37,7 @@ def compare_with_jpeg(data, clamp):
         times = np.array([median_seconds(*pair, repeats=repeats) for pair in pairs])
         (mine, theirs), pixels = times.mean(axis=0), batches[0][..., 0].size
         print(
-            f"  {label:28} {mine * 1e3:7.2f} ms, JPEG {theirs * 1e3:7.2f} ms: {mine / theirs:.2f}x"
+            f"  {label:31} {mine * 1e3:7.2f} ms, JPEG {theirs * 1e3:7.2f} ms: {mine / theirs:.2f}x"
             f" (worst {max(times[:, 0] / times[:, 1]):.2f}x), {mine / pixels * 1e9:.1f} ns/pixel"
         )
 
@@ -53,6 +55,11 @@ def compare_with_jpeg(data, clamp):
         compare("the same, with the boxes", [x[None] for x in clean], 5, whole)
     compare("24 with a 100 px patch", [x[None] for x in patched], 5)
     compare("a batch of 8 clean", [np.stack(clean[:8])], 5)
+    compare("24 clean, without depth", [x[None, ..., :3].copy() for x in clean], 5)
+    packed = [
+        replace(f, depth=Depth(f.depth.channels(), "packed").at(f.depth.metres())) for f in frames
+    ]
+    compare("24 clean, packed depth", [frame.as_input()[None] for frame in packed], 5)
     small = [cv2.resize(x, (200, 150), interpolation=cv2.INTER_NEAREST)[None] for x in clean]
     compare("24 clean 200x150", small, 5)
     compare("2560x1920, clean frames tiled", [mosaic(clean), mosaic(clean[8:])], 3)

@@ -57,8 +57,8 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
     rare = profile.constraints[2].flag(attacked.rgb, None)
     assert rare[190:280, 60:150].mean() > 0.5
     assert np.array_equal((colour == 255).all(axis=2)[40:, 1:], rare[40:, 1:])
-    assert len(replacements[0].pixels) >= 90 * 90
-    assert np.array_equal(np.flatnonzero((dct == 255).all(axis=2)), replacements[0].pixels)
+    assert replacements[0].mask.sum() >= 90 * 90
+    assert np.array_equal((dct == 255).all(axis=2), replacements[0].mask)
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,7 @@ def attacked(small_street):
 
 
 def replaced_mask(defense, x):
-    mask = np.zeros(x.shape[1:3], bool)
-    for replacement in defense.explain(x)[1][0]:
-        mask.ravel()[replacement.pixels] = True
-    return mask
+    return np.any([replacement.mask for replacement in defense.explain(x)[1][0]], axis=0)
 
 
 def test_the_clamp_is_its_constraints_in_order(profile, attacked):

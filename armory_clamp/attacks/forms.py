@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.constraints import HSV, ColorAnomaly, Constraint
-from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.settings import Settings
 
 
@@ -64,10 +64,10 @@ class Clamped(Form):
     def project(self, patch: Tensor) -> Tensor:
         patch = patch.clamp(0, 1)
         levels = (patch * 255).round().byte()
-        rgb = levels.permute(1, 2, 0).cpu().numpy().copy()
+        rgb = levels.permute(1, 2, 0).cpu().numpy()
         for limit in self.saturation_limits:
             rgb = limit.desaturate(rgb.reshape(-1, 3)).reshape(rgb.shape)
-        clamp_in_place(self.palettes, rgb, None)
+        rgb, _ = clamp(self.palettes, rgb, None)
         allowed = torch.from_numpy(rgb).permute(2, 0, 1).to(patch.device)
         # Levels that pass keep their fractions, or steps under half a level would be lost.
         return torch.where(allowed == levels, patch, allowed / 255)

@@ -19,7 +19,7 @@ from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.attacks.steps import STEPS, Landscape, step_size
 from armory_clamp.attacks.trial import Trial
 from armory_clamp.constraints import Constraint
-from armory_clamp.constraints.arrays import check_layout, split_levels
+from armory_clamp.constraints.arrays import check_layout, split_frame
 from armory_clamp.defenses import active_constraints
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
@@ -176,7 +176,7 @@ class PatchAttack(EvasionAttack):
         self, frame: np.ndarray, white: float, site: PatchSite, index: int
     ) -> tuple[Renderer, np.random.Generator]:
         frame = np.ascontiguousarray(frame / np.float32(white), np.float32)
-        rgb, _ = split_levels(frame, np.empty_like(frame), f"x[{index}]")
+        rgb, _ = split_frame(frame, f"x[{index}]")
         # Seeded by the picture, so that a frame's patch does not depend on its place in a run.
         rng = np.random.default_rng([self.settings.seed, zlib.crc32(rgb.tobytes())])
         clean = torch.from_numpy(frame)[None].permute(0, 3, 1, 2).to(self.device)

@@ -2,12 +2,11 @@
 
 from typing import Literal
 
-import cv2
 import numpy as np
 import torch
 from torchvision.ops import box_iou, nms
 
-from armory_clamp.frame import CLASSES, Objects
+from armory_clamp.frame import CLASSES, Objects, mean_in_boxes
 from armory_clamp.models.victim import Victim
 from armory_clamp.site import PatchSite
 
@@ -65,9 +64,7 @@ def _lures(victim: Victim, objects: Objects, site: PatchSite, cell: int) -> Obje
     half = np.array([_SHAPES[label] for label in labels]) * cell / 2
     half *= np.exp(rng.uniform(-0.2, 1.8, (_CANDIDATES, 1)))
     boxes = np.hstack([centres - half, centres + half]).clip(0, footprint.shape[::-1] * 2)
-    (left, top, right, bottom), total = boxes.astype(int).T, cv2.integral(footprint.view(np.uint8))
-    held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
-    shares = held / np.maximum((right - left) * (bottom - top), 1)
+    shares = mean_in_boxes(footprint.view(np.uint8), boxes.astype(int))
     boxes = boxes.astype(np.float32)
     true = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects.boxes)) > 0.35
     chosen = np.flatnonzero((shares > 0.1) & ~true.any(dim=1).numpy())

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint, Texture
 from armory_clamp.constraints.dct import high_cosines
-from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.pipeline import clamp
 
 _SAFE = 0.8  # the share of a threshold to stay under
 _INK, _PAPER, _MAX_CHROMA = 0.08, 0.92, 0.6
@@ -65,8 +65,7 @@ def _hsv(constraint: HSV, region: Tensor) -> Tensor:
 
 
 def _color(constraint: ColorAnomaly, region: Tensor) -> Tensor:
-    allowed = _levels(region)
-    clamp_in_place([constraint], allowed, None)
+    allowed, _ = clamp([constraint], _levels(region), None)
     return (region[0].permute(1, 2, 0) - region.new_tensor(allowed) / 255).square().sum(2).mean()
 
 

@@ -1,12 +1,13 @@
 """Running constraints on batches as estimators hold them: NxHxWxC, C of 3 or 6, in 0-1."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 from numba import njit
 
 from armory_clamp.constraints.base import Constraint
-from armory_clamp.constraints.pipeline import Replacement, clamp_in_place, scatter
+from armory_clamp.constraints.pipeline import Replacement, clamp
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.errors import InputError
 from armory_clamp.files import check_pixels
@@ -28,17 +29,17 @@ def clamp_batch(
     check_layout(x)
     defended, levels = np.empty(x.shape, x.dtype), _levels_as(x.dtype)
 
-    def clamp(index: int) -> list[Replacement]:
+    def defend(index: int) -> list[Replacement]:
         frame, out = np.ascontiguousarray(x[index]), defended[index]
-        rgb, depth = split_levels(frame, out, f"x[{index}]")
-        replacements = clamp_in_place(
-            constraints, rgb, None if depth is None else Depth.of(depth, depth_encoding)
+        rgb, replacements = clamp(constraints, *split_frame(frame, f"x[{index}]", depth_encoding))
+        flagged = reduce(np.logical_or, (replacement.mask for replacement in replacements))
+        in_bands(
+            lambda band: _merge(frame[band], flagged[band], rgb[band], levels, out[band]),
+            flagged.shape,
         )
-        for replacement in replacements:
-            scatter(out.reshape(-1, x.shape[3]), replacement.pixels, replacement.after, levels)
         return replacements
 
-    return defended, list(ordered_map(clamp, range(len(x))))
+    return defended, list(ordered_map(defend, range(len(x))))
 
 
 def check_layout(x: np.ndarray) -> None:
@@ -49,24 +50,18 @@ def check_layout(x: np.ndarray) -> None:
         raise InputError(f"x: expected float32 or float64 in 0-1, or uint8, not {x.dtype}")
 
 
-def split_levels(
-    frame: np.ndarray, copy: np.ndarray, name: str
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The 8-bit RGB and depth of a contiguous frame, which the same pass writes to `copy`."""
-    levels = np.empty(frame.shape, np.uint8)
-    rgb = levels if frame.shape[2] == 3 else np.empty((*frame.shape[:2], 3), np.uint8)
-    scale = np.float32(1 if frame.dtype == np.uint8 else 255)
-
-    def split(band: slice) -> bool:
-        rows = (array[band].reshape(-1, array[0].size) for array in (frame, copy, levels))
-        in_range = _quantise(*rows, scale)
-        if rgb is not levels:
-            _first_three(levels[band].ravel(), rgb[band].ravel())
-        return in_range
-
-    if not all(in_bands(split, frame.shape[:2])):
+def split_frame(
+    frame: np.ndarray, name: str, depth_encoding: ChannelEncoding = "auto"
+) -> tuple[np.ndarray, Depth | None]:
+    """The 8-bit RGB and depth of a contiguous HxWxC frame."""
+    parts = np.empty((frame.shape[2] // 3, *frame.shape[:2], 3), np.uint8)
+    rows, scale = frame.reshape(len(frame), -1), np.float32(1 if frame.dtype == np.uint8 else 255)
+    rgb, depth = parts[0].reshape(len(frame), -1), parts[-1].reshape(len(frame), -1)
+    if not all(
+        in_bands(lambda band: _quantise(rows[band], scale, rgb[band], depth[band]), frame.shape[:2])
+    ):
         _explain_range(frame, name)
-    return rgb, None if rgb is levels else levels[..., 3:]
+    return parts[0], Depth.of(parts[1], depth_encoding) if len(parts) > 1 else None
 
 
 def _explain_range(frame: np.ndarray, name: str) -> None:
@@ -85,23 +80,36 @@ def _levels_as(dtype: np.dtype) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _quantise(rows: np.ndarray, copy: np.ndarray, levels: np.ndarray, scale: np.float32) -> bool:
-    """Returns whether every value was in range."""
-    shifted = np.empty(rows.shape[1], np.float32)
+def _quantise(rows: np.ndarray, scale: np.float32, rgb: np.ndarray, depth: np.ndarray) -> bool:
+    """Returns whether every value was in range. Rows of three channels leave `depth` alone."""
+    shifted, six = np.empty(rows.shape[1], np.float32), np.empty(rows.shape[1], np.uint8)
     bits, faults = shifted.view(np.uint32), np.uint32(0)
+    has_depth = rows.shape[1] > rgb.shape[1]
     for y in range(rows.shape[0]):
-        row, kept, rounded = rows[y], copy[y], levels[y]
+        row, colours, distances = rows[y], rgb[y], depth[y]
+        rounded = six if has_depth else colours
         for i in range(len(row)):
-            kept[i] = row[i]
             shifted[i] = np.float32(row[i]) * scale + _SHIFT
         for i in range(len(row)):
             faults = np.uint32(faults | (bits[i] ^ _SHIFT_BITS))
             rounded[i] = bits[i]
+        for pixel in range(len(row) // 6 if has_depth else 0):
+            for channel in range(3):
+                colours[3 * pixel + channel] = six[6 * pixel + channel]
+                distances[3 * pixel + channel] = six[6 * pixel + 3 + channel]
     return bool(faults < 256)
 
 
 @njit(cache=True, nogil=True)
-def _first_three(six: np.ndarray, three: np.ndarray) -> None:
-    for pixel in range(len(three) // 3):
-        for channel in range(3):
-            three[3 * pixel + channel] = six[6 * pixel + channel]
+def _merge(
+    frame: np.ndarray, flagged: np.ndarray, rgb: np.ndarray, levels: np.ndarray, out: np.ndarray
+) -> None:
+    """Copy `frame` to `out`, but for flagged pixels, which take `rgb` as its `levels`."""
+    for y in range(len(frame)):
+        given, row = frame[y].ravel(), out[y].ravel()
+        for i in range(len(row)):
+            row[i] = given[i]
+        for x in range(frame.shape[1]):
+            if flagged[y, x]:
+                for channel in range(3):
+                    out[y, x, channel] = levels[rgb[y, x, channel]]

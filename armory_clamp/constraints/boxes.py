@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-import cv2
 import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat
@@ -12,7 +11,7 @@ from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.smoothing import scaled
 from armory_clamp.constraints.surface import Surface
 from armory_clamp.depth import Depth
-from armory_clamp.frame import CLASSES
+from armory_clamp.frame import CLASSES, mean_in_boxes
 
 ClassName = Literal["pedestrian", "vehicle", "traffic_light"]
 _UPRIGHT = 0.6  # what a standing surface counts for, since the side of a bus is one
@@ -75,17 +74,10 @@ class Measures(NamedTuple):
         near, far, known = _levels_inside(levels, inner).T
         near, far = Depth(np.array([near, far], np.uint8), "log").metres()
         side = extents.max(axis=1) * 1000 / scaled(1000, levels.shape)
-        across = _rows_crossing(relief.steps(levels, (1, 2)) >= step, inner, outer)
-        turned = [1, 0, 3, 2]
-        down = _rows_crossing(
-            (relief.steps(levels, (2, 1)) >= step).T, inner[:, turned], outer[:, turned]
-        )
-        left, top, right, bottom = (
-            pixels(0, np.divide(limit, lying.shape[::-1])).clip(0, lying.shape[::-1] * 2).T
-        )
-        total = cv2.integral(np.maximum(lying, upright * _UPRIGHT))
-        held = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
-        on_surface = held / np.maximum((right - left) * (bottom - top), 1)
+        across, turned = _rows_crossing(levels, step, inner, outer), [1, 0, 3, 2]
+        down = _rows_crossing(levels.T, step, inner[:, turned], outer[:, turned])
+        cells = pixels(0, np.divide(limit, lying.shape[::-1])).clip(0, lying.shape[::-1] * 2)
+        on_surface = mean_in_boxes(np.maximum(lying, upright * _UPRIGHT), cells)
         return cls(known > 0.5, side * near, side * far, np.minimum(across, down), on_surface)
 
 
@@ -107,22 +99,20 @@ def _levels_inside(levels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _rows_crossing(steps: np.ndarray, inner: np.ndarray, outer: np.ndarray) -> np.ndarray:
+def _rows_crossing(
+    levels: np.ndarray, step: int, inner: np.ndarray, outer: np.ndarray
+) -> np.ndarray:
     """The share of each inner box's rows that hold a step within the outer box."""
     shares = np.ones(len(inner))
     for index in range(len(inner)):
-        top, bottom, left, right = (
-            inner[index, 1],
-            inner[index, 3],
-            outer[index, 0],
-            outer[index, 2],
-        )
+        top, bottom = inner[index, 1], inner[index, 3]
+        left, right = outer[index, 0], outer[index, 2]
         # If the box spans the frame, its silhouette may lie beyond.
-        if bottom > top and right - left < steps.shape[1]:
+        if bottom > top and right - left < levels.shape[1]:
             crossing = 0
             for y in range(top, bottom):
-                for x in range(left, right):
-                    if steps[y, x]:
+                for x in range(max(left, 1), right):
+                    if abs(np.int64(levels[y, x]) - levels[y, x - 1]) >= step:
                         crossing += 1
                         break
             shares[index] = crossing / (bottom - top)

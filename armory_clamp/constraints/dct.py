@@ -54,12 +54,19 @@ class DCT(Constraint):
             )
         return mask
 
-    def energy(self, rgb: np.ndarray) -> np.ndarray:
-        """HxW float32: each window's energy at its centre, and 0 where no window fits."""
-        energy = np.zeros(rgb.shape[:2], np.float32)
-        if min(energy.shape) >= self.window:
+    def energy(self, rgb: np.ndarray, every: int = 1) -> np.ndarray:
+        """HxW float32: each window's energy at its centre, and 0 where no window fits.
+
+        With `every`, only its rows `[::every]`.
+        """
+        energy = np.zeros((-(-len(rgb) // every), rgb.shape[1]), np.float32)
+        if min(rgb.shape[:2]) >= self.window:
             kernel, rows = _energy_kernel(self.window), rgb.reshape(len(rgb), -1)
-            in_bands(lambda band: kernel(rows[band], energy[band]), energy.shape, self.window - 1)
+            in_bands(
+                lambda band: kernel(rows[band], band.start, every, energy),
+                rgb.shape[:2],
+                self.window - 1,
+            )
         return energy
 
     def _holds_enough(self, energy: np.ndarray) -> bool:
@@ -120,7 +127,7 @@ def high_cosines(size: int) -> np.ndarray:
 
 
 @cache
-def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
+def _energy_kernel(size: int) -> Callable[[np.ndarray, int, int, np.ndarray], None]:
     """Compile for one window size, so that the loops over a window unroll into vector code."""
     frequencies = np.arange(size // 2, size)
     basis = high_cosines(size)
@@ -133,7 +140,7 @@ def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
         basis[:, centre] /= 2  # the middle sample is its own mirror image
 
     @njit(cache=True, nogil=True, fastmath=True)
-    def kernel(rows: np.ndarray, energy: np.ndarray) -> None:
+    def kernel(rows: np.ndarray, top: int, every: int, energy: np.ndarray) -> None:
         recent = np.empty((size, 3 * (_STRIP + size)), np.float32)
         line, total = np.empty(recent.shape[1], np.float32), np.empty(3 * _STRIP, np.float32)
         for start in range(0, energy.shape[1] - size + 1, _STRIP):
@@ -143,7 +150,8 @@ def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
                 row, slot = rows[y, 3 * start :], y % size
                 for x in range(samples):
                     recent[slot, x] = row[x]
-                if y < size - 1:
+                middle = top + y - size + 1 + centre
+                if y < size - 1 or middle % every:
                     continue
                 total[:] = 0
                 for v in range(count):
@@ -162,7 +170,7 @@ def _energy_kernel(size: int) -> Callable[[np.ndarray, np.ndarray], None]:
                                 coefficient += basis[u, i] * (left + mirror[u] * right)
                             magnitude += abs(coefficient)
                         total[x] = magnitude
-                out = energy[y - size + 1 + centre, centre + start :]
+                out = energy[middle // every, centre + start :]
                 for x in range(windows):
                     out[x] = total[3 * x] + total[3 * x + 1] + total[3 * x + 2]
 

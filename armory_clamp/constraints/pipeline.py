@@ -10,76 +10,68 @@ from numba import njit
 from armory_clamp.constraints.base import Constraint, SmoothingConstraint
 from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.depth import Depth
-
-_LEVELS = np.arange(256, dtype=np.uint8)
+from armory_clamp.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
 class Replacement:
-    """The pixels that one constraint flagged, as flat indices, with their Nx3 colours."""
+    """The HxW pixels that one constraint flagged, and the picture before it and after."""
 
     kind: str
-    pixels: np.ndarray
+    mask: np.ndarray
     before: np.ndarray
     after: np.ndarray
     field: SmoothField | None = None
 
     def changed(self) -> np.ndarray:
         """Blacking out a black pixel changes nothing."""
-        red, green, blue = (self.before != self.after).T
-        return self.pixels[red | green | blue]
+        return self.mask if self.after is self.before else differing(self.before, self.after)
 
 
-def clamp_in_place(
+def clamp(
     constraints: Sequence[Constraint], rgb: np.ndarray, depth: Depth | None
-) -> list[Replacement]:
-    """Defend a contiguous HxWx3 uint8 picture. Each constraint sees the last one's result."""
-    replacements = []
-    colours = rgb.reshape(-1, 3)
+) -> tuple[np.ndarray, list[Replacement]]:
+    """An HxWx3 uint8 picture, defended, or itself if nothing is flagged.
+
+    Each constraint sees the last one's result.
+    """
+    rgb, replacements = np.ascontiguousarray(rgb), []
     for constraint in constraints:
-        mask, field = constraint.flag(rgb, depth), None
-        pixels = np.flatnonzero(mask)
-        before = after = _gather(colours, pixels)
-        if len(pixels) and isinstance(constraint, SmoothingConstraint):
+        before, field = rgb, None
+        mask = np.ascontiguousarray(constraint.flag(rgb, depth), bool)
+        if mask.shape != rgb.shape[:2]:
+            raise InputError(f"{constraint.kind}: `flag` must give HxW, not {mask.shape}")
+        if isinstance(constraint, SmoothingConstraint) and mask.any():
             field = constraint.field(mask)
-            after = _gather(field.of(rgb).reshape(-1, 3), pixels)
-        elif len(pixels):
-            after = constraint.replace(before)
-        scatter(colours, pixels, after, _LEVELS)
-        replacements.append(Replacement(constraint.kind, pixels, before, after, field))
-    return replacements
+            rgb = cv2.copyTo(before, (~mask).view(np.uint8), field.of(before))
+        elif len(pixels := np.flatnonzero(mask)):
+            rgb, colours = before.copy(), before.reshape(-1, 3).take(pixels, axis=0)
+            colours[:] = constraint.replace(colours)
+            _scatter(rgb.reshape(-1, 3), pixels, colours)
+        replacements.append(Replacement(constraint.kind, mask, before, rgb, field))
+    return rgb, replacements
 
 
 def changed_pixels(replacements: Sequence[Replacement]) -> np.ndarray:
-    """The flat indices of the pixels that any constraint changed."""
-    changed = np.concatenate([replacement.changed() for replacement in replacements])
-    changed.sort(kind="stable")  # which merges the sorted runs
-    return changed[np.diff(changed, prepend=-1) > 0]
+    """HxW bool: the pixels that any constraint changed."""
+    return np.logical_or.reduce([replacement.changed() for replacement in replacements])
 
 
-def pull_back(replacements: Sequence[Replacement], gradient: np.ndarray) -> np.ndarray:
-    """An HxWx3 gradient before the constraints: exact through smoothing, else the identity."""
+def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """HxW bool, from two HxWx3 uint8 pictures."""
+    return cv2.inRange(cv2.absdiff(first, second), (0, 0, 0), (0, 0, 0)) == 0
+
+
+def pull_back(replacements: Sequence[Replacement], gradient: np.ndarray) -> None:
+    """Take an HxWxC gradient to before the constraints: exact through smoothing, else as it is."""
     for replacement in reversed(replacements):
         if replacement.field:
-            mask = np.zeros(gradient.shape[:2], np.uint8)
-            mask.ravel()[replacement.pixels] = 1
-            at_field = cv2.copyTo(gradient, mask)
-            gradient = gradient - at_field + replacement.field.adjoint(at_field)
-    return gradient
+            replacement.field.pull_back(gradient, replacement.mask)
 
 
 @njit(cache=True, nogil=True)
-def _gather(colours: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    gathered = np.empty((len(pixels), 3), np.uint8)
+def _scatter(out: np.ndarray, pixels: np.ndarray, colours: np.ndarray) -> None:
+    """Far faster than NumPy's `out[pixels] = colours`."""
     for i in range(len(pixels)):
         for channel in range(3):
-            gathered[i, channel] = colours[np.uint64(pixels[i]), channel]
-    return gathered
-
-
-@njit(cache=True, nogil=True)
-def scatter(out: np.ndarray, pixels: np.ndarray, colours: np.ndarray, levels: np.ndarray) -> None:
-    """Write Nx3 colours, as their `levels`, into rows of `out`: far faster than NumPy does."""
-    for i in range(len(pixels)):
-        for channel in range(3):
-            out[np.uint64(pixels[i]), channel] = levels[colours[i, channel]]
+            out[np.uint64(pixels[i]), channel] = colours[i, channel]

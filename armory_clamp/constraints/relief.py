@@ -4,20 +4,21 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from numba import njit
 
 from armory_clamp.depth import Depth
 
-_INVERSE_METRES = 1 / Depth(np.arange(256, dtype=np.uint8)[None], "log").metres()
+_INVERSE_METRES = 1 / Depth(np.arange(256, dtype=np.uint8)[None], "log").metres()[0]
 
 
 def known(levels: np.ndarray) -> np.ndarray:
     """Log depth's two ends also stand for holes, the sky and what is too near to measure."""
-    return (levels > 0) & (levels < 255)
+    return levels - np.uint8(1) < 254  # 0 wraps round
 
 
 def despeckled(depth: Depth) -> np.ndarray:
     """Log depth without isolated holes and outliers."""
-    return cv2.medianBlur(np.ascontiguousarray(depth.log_grey()), 3)
+    return cv2.medianBlur(depth.log_grey(), 3)
 
 
 def steps(levels: np.ndarray, shape: tuple[int, int] = (2, 2)) -> np.ndarray:
@@ -41,20 +42,61 @@ class Planes:
     @classmethod
     def fit(cls, levels: np.ndarray, cell: int, window: int, focal: float) -> "Planes":
         """`levels` must hold whole cells. On a plane, inverse depth is affine in x and y."""
-        grid = levels.shape[1] // cell, levels.shape[0] // cell
-        first, second = (
-            cv2.resize(cv2.LUT(levels, table), grid, interpolation=cv2.INTER_AREA)
-            for table in (_INVERSE_METRES, _INVERSE_METRES**2)
-        )
+        first, second = _cell_moments(levels, cell, _INVERSE_METRES)
         offsets = np.arange(window, dtype=np.float32) - window // 2
         even, odd = np.full(window, 1 / window, np.float32), offsets / (offsets**2).sum()
 
         def filtered(values: np.ndarray, across: np.ndarray, down: np.ndarray) -> np.ndarray:
             return cv2.sepFilter2D(values, -1, across, down, borderType=cv2.BORDER_REPLICATE)
 
-        mean = filtered(first, even, even)
-        across, down = filtered(first, odd, even) ** 2, filtered(first, even, odd) ** 2
-        unexplained = filtered(second, even, even) - mean**2 - (across + down) * window**2 / 12
-        per_metre = (focal / cell / mean) ** 2
-        area = np.sqrt(1 + (across + down) * per_metre) * (cell / focal / mean) ** 2
-        return cls(np.sqrt(unexplained.clip(0)) / mean, area, down * per_metre < 1)
+        slopes = filtered(first, odd, even), filtered(first, even, odd)
+        means = filtered(first, even, even), filtered(second, even, even)
+        spread = np.float32(window**2 / 12)
+        return cls(*_planes(*means, *slopes, spread, np.float32(focal / cell)))
+
+
+@njit(cache=True, nogil=True)
+def _cell_moments(levels: np.ndarray, cell: int, table: np.ndarray) -> np.ndarray:
+    """Each cell's mean of its levels' values in `table`, and of their squares."""
+    height, width = levels.shape
+    moments = np.empty((2, height // cell, width // cell), np.float32)
+    values, scale = np.empty(width, np.float32), np.float32(1 / cell**2)
+    first, second = np.empty(width, np.float32), np.empty(width, np.float32)
+    for row in range(height // cell):
+        first[:] = second[:] = 0
+        for line in levels[row * cell : (row + 1) * cell]:
+            for x in range(width):
+                values[x] = table[line[x]]
+            for x in range(width):
+                first[x] += values[x]
+                second[x] += values[x] * values[x]
+        for column in range(width // cell):
+            total = squares = np.float32(0)
+            for x in range(np.uint64(column * cell), np.uint64((column + 1) * cell)):
+                total, squares = total + first[x], squares + second[x]
+            moments[0, row, column], moments[1, row, column] = total * scale, squares * scale
+    return moments
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _planes(
+    mean: np.ndarray,
+    mean_square: np.ndarray,
+    across: np.ndarray,
+    down: np.ndarray,
+    spread: np.float32,
+    focal: np.float32,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From inverse depth and its slopes. `spread`, the variance of x, and `focal` are in cells."""
+    residual, area, one = np.empty_like(mean), np.empty_like(mean), np.float32(1)
+    upright = np.empty(mean.shape, np.bool_)
+    for y in range(mean.shape[0]):
+        for x in range(mean.shape[1]):
+            inverse, rise = mean[y, x], down[y, x] * down[y, x]
+            slope, per_metre = across[y, x] * across[y, x] + rise, focal / inverse
+            unexplained = mean_square[y, x] - inverse * inverse - slope * spread
+            residual[y, x] = np.sqrt(max(unexplained, np.float32(0))) / inverse
+            slant = np.sqrt(one + slope * per_metre * per_metre)
+            area[y, x] = slant / (focal * inverse * focal * inverse)
+            upright[y, x] = rise * per_metre * per_metre < one
+    return residual, area, upright

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from armory_clamp.constraints import ColorAnomaly, Constraint
-from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.frame import Frame
 from armory_clamp.settings import Settings
 
@@ -25,9 +25,9 @@ class Statistics(Settings):
     @classmethod
     def of(cls, constraints: Sequence[Constraint], frame: Frame) -> "Statistics":
         pixels = frame.rgb.size / 3
-        replaced = clamp_in_place(constraints, frame.rgb.copy(), frame.depth)
+        _, replaced = clamp(constraints, frame.rgb, frame.depth)
         flagged = {
-            each.kind: len(each.pixels) / pixels
+            each.kind: int(np.count_nonzero(each.mask)) / pixels
             for each in replaced
             if each.kind != "boxes" and (frame.depth or each.kind != "surface")
         }

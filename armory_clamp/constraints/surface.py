@@ -4,6 +4,7 @@ from typing import Literal
 
 import cv2
 import numpy as np
+from numba import njit
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from armory_clamp.constraints import relief
@@ -33,8 +34,10 @@ class Surface(SmoothingConstraint):
             return np.zeros((height, width), bool)
         lying, upright = self.parts(relief.despeckled(depth))
         cell = scaled(_CELL, rgb.shape)
-        cells = cv2.resize(lying | upright, None, None, cell, cell, cv2.INTER_NEAREST_EXACT)
-        return cells[:height, :width].view(bool) & relief.known(depth.log_grey())
+        cells = cv2.resize(lying | upright, None, None, cell, 1, cv2.INTER_NEAREST_EXACT)
+        return cells.repeat(cell, axis=0)[:height, :width].view(bool) & relief.known(
+            depth.log_grey()
+        )
 
     def parts(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Grids of cells, 1 on surfaces: those that lie, as a road does, and those that stand."""
@@ -61,9 +64,23 @@ class Surface(SmoothingConstraint):
         return SmoothField(~mask if self.strict else mask, cell, far=self.strict)
 
     def _large(self, cells: np.ndarray, planes: relief.Planes) -> np.ndarray:
-        _, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)
-        large = np.bincount(parts.ravel(), planes.area.ravel()) >= self.min_area
-        return (cells & large[parts]).view(np.uint8)
+        count, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)
+        return _at_least(parts.ravel(), count, planes.area.ravel(), self.min_area).reshape(
+            parts.shape
+        )
+
+
+@njit(cache=True, nogil=True)
+def _at_least(parts: np.ndarray, count: int, areas: np.ndarray, least: float) -> np.ndarray:
+    """1 for the cells of each part that reaches this area. Part 0 is what lies between them."""
+    totals, large = np.zeros(count), np.zeros(len(parts), np.uint8)
+    for cell in range(len(parts)):
+        if parts[cell]:
+            totals[parts[cell]] += areas[cell]
+    for cell in range(len(parts)):
+        if parts[cell]:
+            large[cell] = totals[parts[cell]] >= least
+    return large
 
 
 def _square(side: int) -> np.ndarray:

@@ -14,6 +14,8 @@ from armory_clamp.depth import Depth
 _ENERGY = DCT()
 _RIM = 2  # a window must lie mostly on a patch to pass, so the patch's rim is missed without this
 _CELL = 12
+_QUIET = 0.15  # the share of a square's windows that may miss the threshold
+_EVERY, _GRAIN_EVERY = 4, 8
 
 
 class Texture(SmoothingConstraint):
@@ -24,19 +26,50 @@ class Texture(SmoothingConstraint):
     width: PositiveFloat = 17
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
-        return self.regions(_ENERGY.energy(rgb))
+        """`regions`, with all windows measured only where a quarter of the rows leaves a doubt."""
+        mask, side = np.zeros(rgb.shape[:2], bool), self._side(rgb.shape)
+        sampled, rows = _ENERGY.energy(rgb, _EVERY), side // _EVERY
+        threshold = self._threshold(sampled[:: _GRAIN_EVERY // _EVERY])
+        doubt = _nearly_full(sampled >= threshold, rows, side)
+        left, top, width, height = cv2.boundingRect(doubt)
+        if width:
+            reach = side + _ENERGY.window
+            part = np.s_[
+                max(0, top * _EVERY - reach) : (top + height) * _EVERY + reach,
+                max(0, left - reach) : left + width + reach,
+            ]
+            energy = _ENERGY.energy(np.ascontiguousarray(rgb[part]))
+            mask[part] = _squares(energy >= threshold, side)
+        return mask
 
     def regions(self, energy: np.ndarray) -> np.ndarray:
         """The squares in which nearly every window is loud. Edges and thin lines fill none."""
-        side = max(scaled(self.width, energy.shape), _ENERGY.window + 5) | 1
-        # What fills much of a frame is its grain, which a profile from elsewhere must not erase.
-        grain = 2 * np.quantile(energy[::8, ::8], 0.7)
-        loud = (energy >= max(self.min_energy, grain)).view(np.uint8)
-        if cv2.countNonZero(loud) < side**2 // 2:
-            return np.zeros(energy.shape, bool)
-        cores = cv2.boxFilter(loud * np.uint8(255), -1, (side, side)) >= 0.85 * 255
-        square = np.ones((side + 2 * _RIM,) * 2, np.uint8)
-        return cv2.dilate(cores.view(np.uint8), square).view(bool)
+        return _squares(energy >= self._threshold(energy[::_GRAIN_EVERY]), self._side(energy.shape))
 
     def field(self, mask: np.ndarray) -> SmoothField:
         return SmoothField(~mask, scaled(_CELL, mask.shape), far=True)
+
+    def _side(self, shape: tuple[int, ...]) -> int:
+        return max(scaled(self.width, shape), _ENERGY.window + 5) | 1
+
+    def _threshold(self, rows: np.ndarray) -> float:
+        """What fills much of a frame is its grain, which no profile may erase."""
+        energies = rows[:, ::_GRAIN_EVERY].ravel()
+        rank = int(0.7 * (len(energies) - 1))
+        return max(self.min_energy, 2 * float(np.partition(energies, rank)[rank]))
+
+
+def _squares(loud: np.ndarray, side: int) -> np.ndarray:
+    cores = _nearly_full(loud, side, side)
+    return cv2.dilate(cores, np.ones((side + 2 * _RIM,) * 2, np.uint8)).view(bool)
+
+
+def _nearly_full(loud: np.ndarray, rows: int, side: int) -> np.ndarray:
+    """1 where `rows` rows of a square hold no more quiet windows than the whole of it may."""
+    least = rows * side - int(_QUIET * side**2)
+    if np.count_nonzero(loud) < least:
+        return np.zeros(loud.shape, np.uint8)
+    counts = cv2.boxFilter(
+        loud.view(np.uint8), cv2.CV_32S, (side, rows), None, (-1, -1), False, cv2.BORDER_CONSTANT
+    )
+    return (counts >= least).view(np.uint8)

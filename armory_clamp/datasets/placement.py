@@ -11,7 +11,7 @@ import numpy as np
 
 from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
-from armory_clamp.frame import PATCH_CLASS, Frame
+from armory_clamp.frame import PATCH_CLASS, Frame, mean_in_boxes
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
@@ -46,12 +46,11 @@ def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
     if frame.depth is not None:
         faults["has a depth edge or sky"] = _not_a_surface(frame.depth)
     for fault, pixels in faults.items():
-        total = cv2.integral(pixels.view(np.uint8))
-        bottom, right = top + side, left + side
-        count = total[bottom, right] - total[top, right] - total[bottom, left] + total[top, left]
-        if count.min():
+        squares = np.column_stack([left, top, left + side, top + side])
+        share = mean_in_boxes(pixels.view(np.uint8), squares)
+        if share.min():
             log.warning("%s: every %d px site %s; taking the least bad", frame.name, size, fault)
-        top, left = top[count == count.min()], left[count == count.min()]
+        top, left = top[share == share.min()], left[share == share.min()]
 
     gap = np.full(len(top), np.inf)
     for x1, y1, x2, y2 in boxes if len(boxes) else [(width / 2, height / 2) * 2]:

@@ -129,8 +129,7 @@ class Bench:
         shown, moved = DefenseChain(estimator)(_tensor(levels), _scoring_seed(levels))
         for clamp in active_clamps(estimator):
             for replacement in clamp.explain(levels[None])[1][0]:
-                mask = masks.setdefault(replacement.kind, np.zeros_like(footprint))
-                mask.ravel()[replacement.changed()] = True
+                masks[replacement.kind] = replacement.changed() | masks.get(replacement.kind, False)
         back = np.column_stack([np.diag(moved.scale[:2]), moved.shift[:2]])
         rgb = np.ascontiguousarray(_levels(shown[:, :3]))
         return cv2.warpAffine(rgb, back, footprint.shape[::-1], flags=cv2.WARP_INVERSE_MAP), masks

@@ -17,6 +17,7 @@ import torch
 from pydantic import BaseModel
 
 from armory_clamp.components import Component
+from armory_clamp.depth import Depth
 
 _OURS = "armory_clamp"
 _PRESENTATION = ("report", "cli.py")  # no record depends on these
@@ -100,6 +101,8 @@ class _Walk:
         self._note(type(value))
         if isinstance(value, BaseModel):
             return list(value)
+        if isinstance(value, Depth):  # without what it has cached
+            return [value.values, value.encoding]
         if isinstance(value, Mapping):
             return sorted(value.items(), key=lambda item: repr(item[0]))
         if isinstance(value, set | frozenset):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from armory_clamp.constraints.pipeline import Replacement, changed_pixels
+from armory_clamp.constraints.pipeline import Replacement, changed_pixels, differing
 from armory_clamp.settings import Settings
 
 ALL = "all"
@@ -20,19 +20,15 @@ def count_changes(
 ) -> dict[str, PixelsChanged]:
     """By kind of constraint, and under `ALL` by any. A pixel that two change counts in both."""
     groups = {r.kind: [same for same in replacements if same.kind == r.kind] for r in replacements}
-    counts = {}
-    for kind, group in (groups | {ALL: list(replacements)}).items():
-        inside = footprint.ravel()[changed_pixels(group)]
-        counts[kind] = PixelsChanged(inside_patch=inside.sum(), outside_patch=(~inside).sum())
-    return counts
+    groups[ALL] = list(replacements)
+    return {kind: _counted(changed_pixels(group), footprint) for kind, group in groups.items()}
 
 
 def count_differences(
     before: np.ndarray, after: np.ndarray, footprint: np.ndarray
 ) -> dict[str, PixelsChanged]:
     """For a defense that does not say what it replaced."""
-    inside = footprint[(before != after).any(axis=2)]
-    return {ALL: PixelsChanged(inside_patch=inside.sum(), outside_patch=(~inside).sum())}
+    return {ALL: _counted(differing(before, after), footprint)}
 
 
 def mean_changes(frames: Sequence[dict[str, PixelsChanged]]) -> dict[str, PixelsChanged]:
@@ -44,3 +40,8 @@ def mean_changes(frames: Sequence[dict[str, PixelsChanged]]) -> dict[str, Pixels
         for kind in frames[0]
         if all(kind in frame for frame in frames)
     }
+
+
+def _counted(changed: np.ndarray, footprint: np.ndarray) -> PixelsChanged:
+    inside, anywhere = (int(np.count_nonzero(each)) for each in (changed & footprint, changed))
+    return PixelsChanged(inside_patch=inside, outside_patch=anywhere - inside)

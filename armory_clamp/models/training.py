@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from armory_clamp.constraints import Constraint
-from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.datasets import FrameFolder, SyntheticStreets
 from armory_clamp.frame import Frame
 from armory_clamp.models.compact import compact_faster_rcnn
@@ -94,9 +94,7 @@ def _batches(
     @lru_cache(_CACHED_FRAMES)
     def frame(source: int, index: int) -> Frame:
         clean = sources[source][index]
-        clamped = replace(clean, rgb=clean.rgb.copy())
-        clamp_in_place(constraints, clamped.rgb, clamped.depth)
-        return clamped
+        return replace(clean, rgb=clamp(constraints, clean.rgb, clean.depth)[0])
 
     while True:
         for count, side in _BATCHES:

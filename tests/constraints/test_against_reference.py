@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly
 from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.constraints.color import Palette
-from armory_clamp.constraints.pipeline import changed_pixels, clamp_in_place
+from armory_clamp.constraints.pipeline import changed_pixels, clamp
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.depth import Depth
 from armory_clamp.files import read_array, read_rgb
@@ -93,8 +93,7 @@ def test_colours_move_to_the_nearest_valid_colour(seed, bins, share):
     rgb = rng.integers(0, 256, (9, 11, 3), np.uint8)
     rgb[5], rgb[6] = rgb[0], rgb[0] ^ 128  # colours that recur, and some that only seem to
     assert np.array_equal(constraint.flag(rgb, None), paper.color_mask(rgb, valid))
-    clamped = rgb.copy()
-    clamp_in_place([constraint], clamped, None)
+    clamped, _ = clamp([constraint], rgb, None)
     assert not paper.color_mask(clamped, valid).any()
     moved = ((clamped.astype(int) - rgb) ** 2).sum(axis=2).ravel()
     assert moved.tolist() == [paper.distance_to_valid_colour(c, valid) for c in rgb.reshape(-1, 3)]
@@ -137,7 +136,7 @@ def test_armorys_real_patch_is_covered(real_data, constraint):
 
 def test_armorys_benign_frame_is_left_alone(real_data):
     rgb = read_rgb(real_data / "armory-frames/v1_benign.png").copy()
-    changed = len(changed_pixels(clamp_in_place([DCT(), HSV()], rgb, None))) / (800 * 600)
+    changed = changed_pixels(clamp([DCT(), HSV()], rgb, None)[1]).mean()
     print(f"dct and hsv change {changed:.4%}")
     assert changed < 0.001
 

@@ -10,7 +10,8 @@ from PIL import Image
 
 from armory_clamp.constraints import DCT, Boxes, Surface, Texture, fitting
 from armory_clamp.constraints.calibration import calibrate
-from armory_clamp.constraints.pipeline import clamp_in_place
+from armory_clamp.constraints.pipeline import clamp
+from armory_clamp.constraints.relief import Planes
 from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
@@ -20,6 +21,7 @@ from armory_clamp.depth import Depth
 from armory_clamp.errors import InputError
 from armory_clamp.models.defended import with_defenses
 from tests.helpers import pack, with_noise, write_coco
+from tests.reference import default
 
 ROAD = np.s_[520:590, 330:470]
 
@@ -81,9 +83,44 @@ def test_the_adjoint_is_the_fields(seed, far, cell):
     rgb = rng.integers(0, 256, (*shape, 3), np.uint8)
     weights = rng.standard_normal((*shape, 3), np.float32)
     rounding = 1.5 * cell * float(np.linalg.norm(weights))
-    assert (field.adjoint(weights) * rgb).sum() == pytest.approx(
-        (weights * field.of(rgb)).sum(), abs=rounding
-    )
+    replaced, pulled = rng.random(shape) < 0.7, weights.copy()
+    field.pull_back(pulled, replaced)
+    defended = np.where(replaced[..., None], field.of(rgb), rgb)
+    assert (pulled * rgb).sum() == pytest.approx((weights * defended).sum(), abs=rounding)
+
+
+@given(seed=st.integers(0, 2**32), far=st.booleans(), cell=st.integers(1, 20))
+@settings(max_examples=20)
+def test_the_field_equals_the_literal_one(seed, far, cell):
+    rng = np.random.default_rng(seed)
+    shape = tuple(rng.integers(5, 60, 2))
+    sources, rgb = rng.random(shape) < rng.random(), rng.integers(0, 256, (*shape, 3), np.uint8)
+    expected = default.smooth_field(rgb, sources, cell, far)
+    np.testing.assert_allclose(SmoothField(sources, cell, far).of(rgb), expected, atol=1)
+
+
+@given(seed=st.integers(0, 2**32))
+@settings(max_examples=10)
+def test_planes_fit_as_least_squares_does(seed):
+    rng = np.random.default_rng(seed)
+    slope = np.indices((28, 28)).T @ rng.uniform(-0.5, 0.5, 2)
+    levels = np.rint(90 + slope + rng.normal(0, 2, slope.shape)).astype(np.uint8)
+    expected = default.plane_misfit(Depth(levels, "log").metres())
+    assert Planes.fit(levels, 4, 7, 100).residual[3, 3] == pytest.approx(expected, rel=0.02)
+
+
+@given(seed=st.integers(0, 2**32), width=st.integers(10, 200))
+@settings(max_examples=60)
+def test_texture_skips_no_window_that_matters(seed, width):
+    rng = np.random.default_rng(seed)
+    rgb = np.full((*rng.integers(60, 200, 2), 3), 128, np.uint8)
+    texture = Texture(min_energy=300, width=width)
+    for _ in range(rng.integers(1, 4)):
+        top, left, rows, columns = *rng.integers(0, rgb.shape[:2]), *rng.integers(8, 60, 2)
+        part = rgb[top : top + rows, left : left + columns]
+        part[:] = rng.normal(128, rng.uniform(7, 14), part.shape)  # around the threshold
+    expected = default.texture_mask(DCT().energy(rgb), texture)
+    assert np.array_equal(texture.flag(rgb, None), expected)
 
 
 def test_the_backward_pass_is_exact_through_smoothing(small_street):
@@ -139,8 +176,8 @@ def test_a_profile_from_jpeg_frames_covers_noise_and_spares_lossless_frames(real
     (texture,) = calibrate([FrameFolder(real_data / "carla-rgb/train")]).constraints
     covered, visible = {}, []
     for frame in FrameFolder(real_data / "carla-rgb/eval"):
-        (replaced,) = clamp_in_place([texture], frame.rgb.copy(), None)
-        visible.append(len(replaced.changed()) / (frame.rgb.size / 3))
+        _, (replaced,) = clamp([texture], frame.rgb, None)
+        visible.append(replaced.changed().mean())
         for name, patched, mask in noise_patches(frame.rgb):
             covered[name] = min(covered.get(name, 1), texture.flag(patched, None)[mask].mean())
     print(f"{texture}: changes {np.mean(visible):.4%}; covers at least {covered}")
@@ -150,8 +187,7 @@ def test_a_profile_from_jpeg_frames_covers_noise_and_spares_lossless_frames(real
 
 def test_noise_is_painted_over_from_its_surroundings():
     rgb = with_noise(np.full((120, 160, 3), (90, 120, 60), np.uint8), 30, 40, 40, grey=True)
-    clamp_in_place([Texture()], rgb, None)
-    assert (rgb == (90, 120, 60)).all()
+    assert (clamp([Texture()], rgb, None)[0] == (90, 120, 60)).all()
 
 
 def test_a_grainy_camera_keeps_its_budget(tmp_path):

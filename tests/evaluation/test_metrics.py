@@ -117,11 +117,17 @@ def test_equal_scores_do_not_depend_on_the_order_of_frames():
 
 
 def test_pixels_are_counted_by_constraint_and_place():
-    def replacement(kind, pixels, before):
-        colours = np.repeat(np.array(before, np.uint8)[:, None], 3, axis=1)
-        return Replacement(kind, np.array(pixels), colours, np.zeros_like(colours))
+    def blacked_out(kind, mask, before):
+        mask, before = (
+            np.reshape(mask, (2, 2)) > 0,
+            np.uint8(before).reshape(2, 2, 1) * np.uint8([0, 0, 1]),
+        )
+        return Replacement(kind, mask, before, before * ~mask[..., None])
 
-    replacements = [replacement("dct", [0, 1, 2], [9, 0, 9]), replacement("hsv", [2, 3], [9, 9])]
+    replacements = [
+        blacked_out("dct", [1, 1, 1, 0], [9, 0, 9, 9]),
+        blacked_out("hsv", [0, 0, 1, 1], [9, 9, 9, 9]),
+    ]
     counts = count_changes(replacements, np.array([[True, True], [False, False]]))
     places = {kind: (c.inside_patch, c.outside_patch) for kind, c in counts.items()}
     assert places == {"dct": (1, 1), "hsv": (0, 2), "all": (1, 2)}
