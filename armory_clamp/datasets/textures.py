@@ -37,7 +37,8 @@ def _weathered(rng: Generator, texture: np.ndarray, strength: float = 0.05) -> n
     height, width = texture.shape[:2]
     stains = cv2.resize(rng.standard_normal((height // 16 + 2, 8), np.float32), (width, height))
     shade = 1 + strength * (stains + 0.5 * rng.standard_normal((height, width), np.float32))
-    texture[..., :3] = np.clip(texture[..., :3] * shade[..., None], 0, 255)
+    for channel in range(3):  # broadcasting over three values at a time is slow
+        texture[..., channel] = np.clip(texture[..., channel] * shade, 0, 255)
     return texture
 
 
