@@ -12,6 +12,10 @@ from armory_clamp.errors import InputError
 Encoding = Literal["log", "packed", "metres"]
 ChannelEncoding = Literal["auto", "log", "packed"]
 
+HOW_TO_SCALE = (
+    "for millimetres, say, pass `--depth-encoding metres --depth-scale 0.001`, "
+    "or set `depth_encoding` and `depth_scale` in a config"
+)
 FAR_METRES = 1000.0
 _LOG_RANGE = 5.70378
 _PACKED_METRES = np.array([1, 256, 65536], np.float32) * np.float32(FAR_METRES / (2**24 - 1))
@@ -59,10 +63,7 @@ class Depth:
                 (values if values.ndim == 2 else values[..., 0]).astype(np.float32), encoding
             )
         if values.dtype != np.uint8:
-            raise InputError(
-                f"{values.dtype} depth has no known unit; set the depth encoding to 'metres', "
-                "with a depth scale if one unit is not one metre"
-            )
+            raise InputError(f"{values.dtype} depth has no known unit; {HOW_TO_SCALE}")
         if encoding == "packed" and values.ndim != 3:
             raise InputError("packed depth must have three channels, not one")
         if encoding == "auto":

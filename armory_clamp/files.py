@@ -1,9 +1,10 @@
 """Reading and writing files, with errors that name the file."""
 
+import hashlib
 import json
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,16 @@ def read_rgb(path: Path) -> np.ndarray:
     if pixels.dtype != np.uint8:
         raise InputError(f"{path}: RGB must be an 8- or 16-bit image, not {pixels.dtype}")
     return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    """A hash of the files' content."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with reading(path, "file"):
+            _check_size(path)
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

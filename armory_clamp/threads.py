@@ -59,9 +59,3 @@ def in_bands(
 def _band_pool(process: int) -> ThreadPoolExecutor:
     """One per process, since a forked child inherits the pool but not its threads."""
     return ThreadPoolExecutor(cores(), _WORKER)
-
-
-def spread(count: int, most: int) -> list[int]:
-    """Up to `most` indices, evenly over `count`."""
-    taken = min(count, most)
-    return [index * count // taken for index in range(taken)]

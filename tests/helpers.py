@@ -1,7 +1,16 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+
+def examples(page, language):
+    """The code blocks of a page of the manual."""
+    return re.findall(
+        rf"```{language}\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S
+    )
 
 
 def with_noise(x, top, left, size, seed=0, grey=False):

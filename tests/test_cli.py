@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -47,6 +48,19 @@ def test_calibrate_pools_its_folders(run, tmp_path, street, small_street):
     assert np.array_equal(fitted.constraints[2].valid, expected.ravel())
 
 
+def test_calibrate_maps_classes_and_tells_of_depth_in_a_wrong_unit(run, tmp_path, street, caplog):
+    frames = [replace(street, name=str(index)) for index in range(4)]
+    coco = write_coco(tmp_path / "data", frames)
+    coco["categories"][0]["name"] = "Fußgänger"
+    (tmp_path / "data/annotations.json").write_text(json.dumps(coco))
+    assert run("calibrate data -o p.json --class-map fußgänger=person") == 0
+    assert "pedestrian" in Profile.load(tmp_path / "p.json").constraints[-1].sizes
+    assert "WARNING" not in caplog.text
+    assert run("calibrate data -o p.json --depth-encoding metres --depth-scale 0.001") == 0
+    assert "['Fußgänger'] map to no class" in caplog.text
+    assert "`surface` covers 0.0%" in caplog.text
+
+
 def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, profile):
     assert run("apply data -o out --profile p.json --masks") == 0
     defended, (replacements,) = DistributionClamp(profile).explain(attacked.as_input()[None])
@@ -71,6 +85,7 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
         ("apply absent -o out --profile p.json", "absent: no such file or folder"),
         ("apply data -o p.json --profile p.json", "p.json"),
         ("calibrate data -o data/annotations.json", "exists and is not a profile"),
+        ("calibrate data -o new.json --class-map ridder=person", "has no category 'ridder'"),
         ("train data/rgb -o w.safetensors", "needs COCO labels"),
         ("train data -o data/annotations.json", "must be a .safetensors file"),
         ("train data --share 1 --share 2 -o w.safetensors", "--share"),

@@ -7,6 +7,7 @@ import pytest
 
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.errors import InputError
+from tests.helpers import examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(("page", "result"), [("defense", "defended"), ("attacks", "x_adv")])
 def test_examples_run(page, result, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    (code,) = examples(f"docs/{page}.md", "python")
     names = {}
     exec(code, names)
     assert names[result].shape == names["x"].shape
@@ -35,7 +36,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_manuals_own_constraint_runs_by_its_dotted_path(tmp_path, monkeypatch):
     page = (ROOT / "docs/extending.md").read_text()
-    (tmp_path / "my_constraint.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[-1])
+    (tmp_path / "my_constraint.py").write_text(examples("docs/extending.md", "python")[-1])
     monkeypatch.syspath_prepend(tmp_path)
     defense = DistributionClamp(
         constraints=json.loads(re.search(r'"constraints": (.*\])', page)[1])

@@ -15,7 +15,7 @@ from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.trial import Trial
 from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
-from armory_clamp.threads import spread
+from armory_clamp.sampling import spread
 
 
 class UniversalSettings(ComposedSettings):

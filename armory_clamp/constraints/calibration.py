@@ -16,8 +16,9 @@ from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
 from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
+from armory_clamp.sampling import spread
 from armory_clamp.settings import parse
-from armory_clamp.threads import ordered_map, spread
+from armory_clamp.threads import ordered_map
 
 log = logging.getLogger(__name__)
 

@@ -40,13 +40,16 @@ class Evidence:
 
 
 def depth_noise(frame: Frame) -> tuple[float, float] | None:
-    """On the smoothest part of a frame: the misfit of planes, and the step between neighbours."""
+    """On the smoothest part of a frame: the misfit of planes, and the step between neighbours.
+
+    NaN if its depth is all unknown, and None if it has none.
+    """
     if frame.depth is None:
         return None
     levels, planes, cell = Surface().measure(relief.despeckled(frame.depth))
     known = relief.known(levels)
     if not known[::cell, ::cell].any():
-        return None
+        return np.nan, np.nan
     return (
         float(np.quantile(planes.residual[known[::cell, ::cell]], 0.2)),
         float(np.quantile(relief.steps(levels)[known], 0.5)),
@@ -55,7 +58,7 @@ def depth_noise(frame: Frame) -> tuple[float, float] | None:
 
 def surface_for(noises: Sequence[tuple[float, float]]) -> Surface:
     """Kerbs must pass as flat even in perfect depth, which sets the floors."""
-    misfit, step = np.median(noises, axis=0)
+    misfit, step = np.median([each for each in noises if not np.isnan(each[0])] or [(0, 0)], axis=0)
     usual = Surface()
     return Surface(
         tolerance=max(usual.tolerance, round(3 * misfit, 4)),

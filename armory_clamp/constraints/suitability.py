@@ -7,6 +7,16 @@ from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
 
 _SAMPLE = 16
+_LEAST_SURFACE = 0.02
+
+
+def profile_warnings(profile: Profile) -> list[str]:
+    share = profile.statistics.flagged.get("surface", 1) if profile.statistics else 1
+    return [
+        f"`surface` covers {share:.1%} of the frames that it was fitted on, so it protects next to "
+        "nothing. Check the depth's encoding and scale; depth that is sparse, or nearer than "
+        "3.3 m, holds no surface."
+    ] * (share < _LEAST_SURFACE)
 
 
 class Suitability:
@@ -31,7 +41,7 @@ class Suitability:
             self._sampled.append(Statistics.of(self.profile.constraints, frame))
 
     def warnings(self) -> list[str]:
-        found, usual = [], self.profile.statistics
+        found, usual = profile_warnings(self.profile), self.profile.statistics
         idle = [c.kind for c in self.profile.constraints if isinstance(c, Surface | Boxes)]
         if idle and self._lacks_depth:
             found.append(f"These frames lack depth, which leaves {' and '.join(idle)} idle.")

@@ -58,9 +58,9 @@ class LabelledImage:
 def read_coco(
     path: Path, class_map: Mapping[str, str | None]
 ) -> tuple[list[LabelledImage], list[str]]:
-    """A COCO file's images in order, and the categories that map to nothing known."""
+    """A COCO file's images in order, and the names of its categories."""
     coco = parse_file(_CocoFile, path)
-    known = our_labels((category.name for category in coco.categories), class_map, path)
+    known = our_labels((category.name for category in coco.categories), class_map)
     labels = {category.id: known.get(category.name) for category in coco.categories}
     image_ids = {image.id for image in coco.images}
     if len(image_ids) < len(coco.images):
@@ -93,4 +93,4 @@ def read_coco(
         )
         for image in coco.images
     ]
-    return images, [c.name for c in coco.categories if c.name not in known]
+    return images, [c.name for c in coco.categories]

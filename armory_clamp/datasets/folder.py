@@ -1,32 +1,27 @@
-"""Frames on disk: a COCO folder, a folder with rgb/ and depth/, plain images, or one image."""
+"""Frames on disk: a COCO folder or file, rgb/ and depth/, plain images, or one image."""
 
 import copy
-import hashlib
 import logging
-import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Literal, Self
-from unicodedata import normalize
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from armory_clamp.classes import ClassMap
-from armory_clamp.datasets.coco import LabelledImage, read_coco
-from armory_clamp.depth import Depth
+from armory_clamp.classes import ClassMap, our_labels
+from armory_clamp.datasets.listing import annotations_hint, list_frames
+from armory_clamp.depth import FAR_METRES, HOW_TO_SCALE, Depth
 from armory_clamp.errors import InputError
-from armory_clamp.files import inside, read_array, read_rgb, reading
+from armory_clamp.files import files_digest, read_array, read_rgb
 from armory_clamp.frame import CLASSES, Frame, Objects
 from armory_clamp.settings import Settings, parse_file
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
+_HOW_TO_MAP = "map them with `--class-map NAME=CLASS`, or with `class_map` in a config"
 
 
 class FolderSettings(Settings):
@@ -48,29 +43,19 @@ class _Placement(Settings):
     mask: Path | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    name: str
-    file: str
-    labels: LabelledImage | None
-
-
 class FrameFolder:
     """The frames under `path`. A frame's name is its path below `rgb/`, without the suffix."""
 
     def __init__(self, path: str | Path, settings: FolderSettings | None = None) -> None:
         self.path = Path(path).expanduser()
         self.settings = settings or FolderSettings()
-        if not self.path.exists():
-            raise InputError(f"{self.path}: no such file or folder")
-        self.name = "/".join(self.path.resolve().parts[-2:])
-        self._root = self.path if self.path.is_dir() else self.path.parent
-        self._annotations = self.path / "annotations.json"
-        self.labelled = self._annotations.is_file()
-        self._entries = self._list_entries()
+        self._listing = list_frames(self.path, self.settings.class_map)
+        self._root, self._entries = self._listing.root, self._listing.entries
+        named = self._root if self.path.name == "annotations.json" else self.path
+        self.name = "/".join(named.resolve().parts[-2:])
+        self.categories = self._listing.categories
         self._announced: set[str] = set()
-        self._depth_files = self._list_depth()
-        self._placements_file = self.settings.placements or self.path / "placements.json"
+        self._placements_file = self.settings.placements or self._root / "placements.json"
         self._placements = self._read_placements()
 
     def __len__(self) -> int:
@@ -81,18 +66,18 @@ class FrameFolder:
 
     def __getitem__(self, index: int) -> Frame:
         entry = self._entries[index]
-        rgb = read_rgb(self._root / entry.file)
+        rgb = read_rgb(self._root / entry.rgb)
         height, width = rgb.shape[:2]
         objects = crowds = Objects()
         if labels := entry.labels:
             if all(labels.size) and labels.size != (width, height):
                 raise InputError(
-                    f"{self._root / entry.file}: it is {width}x{height}, but "
-                    f"{self._annotations.name} says {labels.size[0]}x{labels.size[1]}"
+                    f"{self._root / entry.rgb}: it is {width}x{height}, but "
+                    f"{self._listing.annotations} says {labels.size[0]}x{labels.size[1]}"
                 )
             objects = _clipped(labels.objects, width, height)
             crowds = _clipped(labels.crowds, width, height)
-        depth = self._read_depth(entry.name, (height, width))
+        depth = self._read_depth(self._root / entry.depth, (height, width)) if entry.depth else None
         site = self._site(entry.name, height, width)
         return Frame(entry.name, rgb, depth, objects, crowds, site, self.scene(index))
 
@@ -113,14 +98,18 @@ class FrameFolder:
         return parts
 
     def require_labels(self) -> None:
-        if not self.labelled:
-            raise InputError(f"{self._annotations}: no such file; this needs COCO labels")
-        if not self._unmapped:
-            return
-        advice = f"{self._annotations}: the categories {self._unmapped} map to no class"
-        if not any(self.class_counts().values()):
-            raise InputError(f"{advice}, which leaves no object; map them with `class_map`")
-        log.warning("%s and are ignored; `class_map` can map them", advice)
+        if not self._listing.annotations:
+            raise InputError(
+                f"{self.path}: has no annotations.json, and this needs COCO labels"
+                + annotations_hint(self.path)
+            )
+        if (unmapped := self._unmapped()) and not any(self.class_counts().values()):
+            raise InputError(f"{unmapped}, which leaves no object; {_HOW_TO_MAP}")
+        self.warn_of_unmapped()
+
+    def warn_of_unmapped(self) -> None:
+        if unmapped := self._unmapped():
+            log.warning("%s and are ignored; %s", unmapped, _HOW_TO_MAP)
 
     def class_counts(self) -> dict[str, int]:
         listed = [entry.labels.objects.labels for entry in self._entries if entry.labels]
@@ -132,61 +121,22 @@ class FrameFolder:
 
     def rgb(self, index: int) -> np.ndarray:
         """A frame's picture alone, for work that needs nothing else."""
-        return read_rgb(self._root / self._entries[index].file)
+        return read_rgb(self._root / self._entries[index].rgb)
 
     def rgb_digest(self) -> str:
         """A hash of the picture files' content."""
-        digest = hashlib.sha256()
-        for entry in self._entries:
-            with reading(self._root / entry.file, "image"):
-                digest.update((self._root / entry.file).read_bytes())
-        return digest.hexdigest()
+        return files_digest(self._root / entry.rgb for entry in self._entries)
 
     def files(self) -> Iterator[Path]:
         """Every RGB and depth file."""
-        yield from (self._root / entry.file for entry in self._entries)
-        yield from (self._root / "depth" / file for file in self._depth_files.values())
+        return (self._root / file for e in self._entries for file in (e.rgb, e.depth) if file)
 
-    def _list_entries(self) -> list[_Entry]:
-        files: list[tuple[str, LabelledImage | None]]
-        if self.labelled:
-            images, self._unmapped = read_coco(self._annotations, self.settings.class_map)
-            files = [(self._locate(image.file_name), image) for image in images]
-        elif self.path.is_file():
-            files = [(self.path.name, None)]
-        elif (self.path / "rgb").is_dir():
-            files = [(f"rgb/{file}", None) for file in _list(self.path / "rgb", IMAGE_SUFFIXES)]
-        else:
-            found = _list(self.path, IMAGE_SUFFIXES, recursive=False)
-            files = [(file, None) for file in found]
-        if not files:
-            raise InputError(f"{self.path}: holds no images")
-        names = _by_name([file for file, _ in files], self._root)
-        return [_Entry(name, *entry) for name, entry in zip(names, files, strict=True)]
+    def _unmapped(self) -> str:
+        known = our_labels(self.categories, self.settings.class_map)
+        names = [name for name in self.categories if name not in known]
+        return f"{self._listing.annotations}: the categories {names} map to no class" * bool(names)
 
-    def _locate(self, file_name: str) -> str:
-        file = inside(file_name, self._annotations)
-        # macOS spells an accent in a file's name as two characters, and most editors as one.
-        spellings = [file, *(Path(normalize(form, str(file))) for form in ("NFC", "NFD"))]
-        for folder, spelling in product(("", "rgb", "images"), spellings):
-            if (self._root / folder / spelling).is_file():
-                return (folder / spelling).as_posix()
-        raise InputError(f"{self._root / file}: no such file, though annotations.json lists it")
-
-    def _list_depth(self) -> dict[str, str]:
-        folder = self.path / "depth"
-        if not folder.is_dir():
-            return {}
-        files = _by_name(_list(folder, IMAGE_SUFFIXES | {".npy"}), folder)
-        for entry in self._entries:
-            if entry.name not in files:
-                raise InputError(f"{folder / entry.name}.*: no depth file for {entry.file}")
-        return files
-
-    def _read_depth(self, name: str, shape: tuple[int, int]) -> Depth | None:
-        if not self._depth_files:
-            return None
-        path = self._root / "depth" / self._depth_files[name]
+    def _read_depth(self, path: Path, shape: tuple[int, int]) -> Depth:
         values = read_array(path)
         try:
             depth = Depth.of(values, self.settings.depth_encoding)
@@ -200,12 +150,15 @@ class FrameFolder:
         if self.settings.depth_encoding == "auto" and depth.encoding not in self._announced:
             self._announced.add(depth.encoding)
             log.info("%s: reading depth as CARLA's %r encoding", self.path, depth.encoding)
-        if depth.encoding == "metres":
-            return Depth(depth.values * self.settings.depth_scale, "metres")
-        return depth
+        if depth.encoding != "metres":
+            return depth
+        if self.settings.depth_scale == 1 and values.dtype.kind != "f" and _is_out_of_sight(values):
+            raise InputError(f"{path}: its whole numbers cannot be metres; {HOW_TO_SCALE}")
+        return Depth(depth.values * self.settings.depth_scale, "metres")
 
     def _read_placements(self) -> dict[str, _Placement]:
-        if not (self.settings.placements or self._placements_file.is_file()):
+        is_whole = self._listing.annotations or self.path.is_dir()
+        if not (self.settings.placements or (is_whole and self._placements_file.is_file())):
             return {}
         placements = parse_file(dict[str, _Placement], self._placements_file)
         if unknown := sorted(set(placements) - set(self.names())):
@@ -226,28 +179,11 @@ class FrameFolder:
             raise InputError(f"{self._placements_file}: {name}: {error}") from None
 
 
-def _list(folder: Path, suffixes: set[str], recursive: bool = True) -> list[str]:
-    """Sorted paths below `folder`, without hidden files such as macOS's `._name.png`."""
-    found = []
-    for item in os.scandir(folder):
-        if item.name.startswith("."):
-            continue
-        if not item.is_dir():
-            found += [item.name] if Path(item.name).suffix.lower() in suffixes else []
-        elif recursive:
-            found += [f"{item.name}/{file}" for file in _list(Path(item), suffixes)]
-    return sorted(found)
-
-
-def _by_name(files: list[str], folder: Path) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for file in files:
-        name = file.removeprefix("rgb/").removeprefix("images/").removesuffix(Path(file).suffix)
-        name = normalize("NFC", name)
-        if name in named:
-            raise InputError(f"{folder}: {named[name]} and {file} would both be frame {name!r}")
-        named[name] = file
-    return named
+def _is_out_of_sight(values: np.ndarray) -> bool:
+    """Whether most of what was measured lies beyond the far plane. The extremes are holes."""
+    sample = values[::8, ::8]
+    measured = sample[(sample > 0) & (sample < sample.max())]
+    return measured.size > 0 and bool(np.median(measured) > FAR_METRES)
 
 
 def _clipped(objects: Objects, width: int, height: int) -> Objects:

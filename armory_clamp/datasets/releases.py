@@ -1,6 +1,5 @@
 """Armory's official CARLA releases, read from their archives' own layouts."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from pydantic import Field
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.downloads import ARMORY_BUCKET, unpacked
 from armory_clamp.errors import InputError
-from armory_clamp.files import inside, read_array, read_json, read_rgb, reading
+from armory_clamp.files import files_digest, inside, read_array, read_json, read_rgb, reading
 from armory_clamp.frame import PATCH_CLASS, Frame, Objects
 from armory_clamp.settings import Settings
 from armory_clamp.site import PatchSite
@@ -97,12 +96,7 @@ class ReleaseFrames(ABC):
 
     @cached_property
     def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for index in range(len(self)):
-            path = self.path(self.rgb_file(self._file(index)))
-            with reading(path, "image"):
-                digest.update(path.read_bytes())
-        return digest.hexdigest()
+        return files_digest(self.path(self.rgb_file(self._file(i))) for i in range(len(self)))
 
 
 class _V1Train(ReleaseFrames):

@@ -10,6 +10,8 @@ from armory_clamp.evaluation.study_results import NONE, AttackSummary, Cell, Fin
 _MOST = 0.5  # of the frames
 _CLEARLY = 0.15  # of the greater damage added, and at least:
 _LEAST_GAP = 0.5
+_BLIND = 0.05  # clean mAP
+_UNHARMED = 0.8  # of clean mAP
 
 _IDENTITY = (
     "Attacks with `backward: auto` went on with the identity as the backward pass. A closer "
@@ -18,19 +20,24 @@ _IDENTITY = (
 
 
 def diagnose(
-    cells: Sequence[Cell], attacks: Sequence[AttackSummary], entries: Mapping[str, AttackEntry]
+    cells: Sequence[Cell],
+    attacks: Sequence[AttackSummary],
+    entries: Mapping[str, AttackEntry],
+    ran_in_full: bool = True,
 ) -> list[Finding]:
+    """Attacks that were cut to one step, as `--check` does, are not ranked or called weak."""
     by_name, findings = {attack.name: attack for attack in attacks}, []
     for defense in dict.fromkeys(cell.defense for cell in cells):
         own = [cell for cell in cells if cell.defense == defense]
-        clean = next(cell.damage for cell in own if cell.attack not in by_name)
+        clean = next(cell for cell in own if cell.attack not in by_name)
         attacked = [cell for cell in own if cell.attack in by_name]
-        added = {cell.attack: cell.damage - clean for cell in attacked}
-        found = [
-            *_from_courses(attacked),
-            *_outdone(defense, added, by_name),
-            *_less_from_more(added, by_name, entries),
-        ]
+        added = {cell.attack: cell.damage - clean.damage for cell in attacked}
+        found = list(_from_courses(attacked))
+        if defense == NONE:
+            found += _too_little_to_defend(clean, attacked if ran_in_full else [], by_name)
+        if ran_in_full:
+            found += _outdone(defense, added, by_name)
+            found += _less_from_more(added, by_name, entries)
         findings += [Finding(defense=defense, kind=k, sign=s, advice=a) for k, s, a in found]
     return findings
 
@@ -57,6 +64,33 @@ def _from_courses(cells: Sequence[Cell]) -> Found:
             "Unless the defense provably ignores those pixels, go by attacks that start and stay "
             "under its thresholds, such as `grey`, `coarse` or `faint`.",
         )
+
+
+def _too_little_to_defend(
+    clean: Cell, attacked: Sequence[Cell], attacks: Mapping[str, AttackSummary]
+) -> Found:
+    """Any defense looks good if the bare detector finds nothing, or is not harmed."""
+    if (usual := clean.metrics.map) is None:
+        return
+    if usual < _BLIND:
+        yield (
+            "blind detector",
+            f"Without a patch or a defense, its mAP is {usual:.3f}.",
+            "Check its weights, the order of its `classes`, and that it expects RGB in the range "
+            "of its `clip_values`.",
+        )
+        return
+    trained = [cell for cell in attacked if attacks[cell.attack].access != "black"]
+    for threat in dict.fromkeys(attacks[cell.attack].threat for cell in trained):
+        least = min(c.metrics.map or 0 for c in attacked if attacks[c.attack].threat == threat)
+        if least > _UNHARMED * usual:
+            yield (
+                "weak attacks",
+                f"With {threat}, no attack took the undefended mAP of {usual:.3f} below "
+                f"{least:.3f}, so holding against these says little about a defense.",
+                "Raise `max_iter` or the patch's size, or set `cell` to the size of the objects "
+                "that this detector finds.",
+            )
 
 
 def _outdone(defense: str, added: dict[str, float], attacks: Mapping[str, AttackSummary]) -> Found:

@@ -20,7 +20,7 @@ from armory_clamp.components import Component
 from armory_clamp.depth import Depth
 
 _OURS = "armory_clamp"
-_PRESENTATION = ("report", "cli.py")  # no record depends on these
+_PRESENTATION = ("report", "cli")  # no record depends on these
 _LIBRARIES = ("art", "cv2", "numba", "numpy", "PIL", "scipy", "torch", "torchvision")
 
 

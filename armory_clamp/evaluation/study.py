@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -18,14 +18,15 @@ from armory_clamp.errors import InputError
 from armory_clamp.evaluation.bench import Bench, Job, build_defense
 from armory_clamp.evaluation.clock import Clock
 from armory_clamp.evaluation.diagnostics import diagnose
-from armory_clamp.evaluation.fingerprint import digest, environment, identity
+from armory_clamp.evaluation.fingerprint import digest, identity
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import Record, RecordStore
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Source, StudyResults
 from armory_clamp.evaluation.study_tally import StudyTally
+from armory_clamp.evaluation.workers import Workers
 from armory_clamp.files import decoded
 from armory_clamp.frame import Frame
-from armory_clamp.threads import spread
+from armory_clamp.sampling import spread
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +38,6 @@ class Frames(Protocol):
     def name(self) -> str: ...
     def __len__(self) -> int: ...
     def __getitem__(self, index: int) -> Frame: ...
-
-
-class Workers(Protocol):
-    def environment(self) -> dict[str, str]: ...
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, str, Record]]: ...
-
-
-class PlainLoop:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
-
-    def environment(self) -> dict[str, str]:
-        return environment(self.bench.device)
-
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, str, Record]]:
-        return ((job, *finished) for job in jobs for finished in self.bench.run(job))
 
 
 class StudyRun:
@@ -128,6 +113,7 @@ class StudyRun:
             for attack in self._attacks
         ]
         cells, verdicts = tally.conclude(attacks) if done else (tally.cells(), [])
+        in_full = "--check" not in shortened_by
         return StudyResults(
             title=self.plan.title,
             complete=done,
@@ -144,7 +130,7 @@ class StudyRun:
             defenses=tally.defenses(self.bench.defenses, self._defense_ids),
             cells=cells,
             verdicts=verdicts,
-            findings=diagnose(cells, attacks, self.plan.attacks) if done else [],
+            findings=diagnose(cells, attacks, self.plan.attacks, in_full) if done else [],
             warnings=self._warnings(),
             paper=self.plan.paper,
         )

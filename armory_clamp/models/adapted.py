@@ -8,7 +8,7 @@ from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
 from pydantic import Field
 
-from armory_clamp.classes import ClassMap, our_labels
+from armory_clamp.classes import ClassMap, check_class_map, our_labels
 from armory_clamp.errors import InputError
 from armory_clamp.frame import Detections
 from armory_clamp.models.defended import value_range
@@ -38,7 +38,8 @@ class AdaptedDetector(ObjectDetectorMixin, LossGradientsMixin, BaseEstimator):
         self.inner, self.channels = inner, 6 if adaptation.depth else 3
         classes = adaptation.classes
         names = dict(enumerate(classes)) if isinstance(classes, list) else classes
-        known = our_labels(names.values(), adaptation.class_map, "the detector")
+        check_class_map(names.values(), adaptation.class_map, "the detector")
+        known = our_labels(names.values(), adaptation.class_map)
         self.our_label = {
             own: label
             for wanted, label in known.items()

@@ -1,7 +1,8 @@
 """What our scenarios do otherwise than Armory's."""
 
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,13 @@ from armory_clamp.report.evaluation_tables import extent
 from armory_clamp.report.page import Run, write_report
 
 FLAGS = ("num_eval_batches", "skip_benign", "skip_attack", "skip_misclassified", "check_run")
+_WORK_PER_SAVING = 20
 
 
 class CarefulScenario(Scenario):
     """Keeps its results wherever they are sent, and reports the user's faults as one line."""
+
+    _next_save = 0.0
 
     def _set_output_dir(self, eval_id: str) -> None:
         folders = paths.runtime_paths()
@@ -38,6 +42,15 @@ class CarefulScenario(Scenario):
         with one_line_errors():
             self._evaluate()
             self.save()
+
+    def save_progress(self, write: Callable[[], object]) -> None:
+        """Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
+
+        Writing it takes longer with each frame, and is spaced out to match.
+        """
+        if (began := time.monotonic()) >= self._next_save:
+            write()
+            self._next_save = began + _WORK_PER_SAVING * (time.monotonic() - began)
 
     def shortened_by(self, attack_was_skipped: bool) -> list[str]:
         options = {
@@ -64,6 +77,8 @@ class CarefulScenario(Scenario):
             if name != "matrix":
                 table.print()
         if isinstance(results, StudyResults):
+            for warning in results.warnings:
+                print(warning)
             for finding in results.findings:
                 print(f"{finding.defense}: {finding.kind}. {finding.sign} {finding.advice}")
             for verdict in results.verdicts:

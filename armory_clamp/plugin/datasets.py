@@ -12,6 +12,7 @@ from armory import paths
 from armory.data.datasets import ArmoryDataGenerator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from armory_clamp.classes import check_class_map
 from armory_clamp.datasets import FolderSettings, FrameFolder, SyntheticStreets
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.datasets.releases import ReleaseFrames, ReleaseSettings, open_release
@@ -117,6 +118,7 @@ def coco_folder(**settings: Any) -> FrameBatches:
         in_subfolder = request.split != DEFAULT_SPLIT or (path / DEFAULT_SPLIT).is_dir()
         folder = FrameFolder(path / request.split if in_subfolder else path, request)
     folder.require_labels()
+    check_class_map(folder.categories, request.class_map, folder.path)
 
     def place(frame: Frame) -> Frame:
         site = frame.site or choose_site(frame, request.patch_size, request.placement_seed)

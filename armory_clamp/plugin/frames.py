@@ -40,9 +40,13 @@ def frames_to_fit_on(dataset: Config, split: str) -> Source:
 
 
 def folders_to_fit_on(dataset: Config, paths: Sequence[str | Path]) -> list[FrameFolder]:
-    """Their depth is read as the dataset's is."""
-    depth = {key: dataset[key] for key in ("depth_encoding", "depth_scale") if key in dataset}
-    return [FrameFolder(path, parse(FolderSettings, depth, "dataset")) for path in paths]
+    """Their depth and classes are read as the dataset's are."""
+    keys = dataset.keys() & {"depth_encoding", "depth_scale", "class_map"}
+    settings = parse(FolderSettings, {key: dataset[key] for key in keys}, "dataset")
+    folders = [FrameFolder(path, settings) for path in paths]
+    for folder in folders:
+        folder.warn_of_unmapped()
+    return folders
 
 
 def _load(dataset: Config) -> Any:

@@ -91,12 +91,9 @@ class PatchEvaluation(CarefulScenario, CarlaObjectDetectionTask):
             ObjectDetectionTask.load_metrics(self)
 
     def evaluate_all(self) -> None:
-        # Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
-        began = next_save = time.monotonic()
+        began = time.monotonic()
         for done in range(self._frames_requested):
-            if (now := time.monotonic()) >= next_save:
-                self.write(self._own_results(finished=False))
-                next_save = time.monotonic() + 20 * (time.monotonic() - now)
+            self.save_progress(lambda: self.write(self._own_results(finished=False)))
             self.next()
             self.evaluate_current()
             left = (time.monotonic() - began) / (done + 1) * (self._frames_requested - done - 1)

@@ -13,8 +13,9 @@ from armory_clamp.errors import InputError
 from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import RecordStore
-from armory_clamp.evaluation.study import PlainLoop, StudyRun
+from armory_clamp.evaluation.study import StudyRun
 from armory_clamp.evaluation.study_results import StudyResults
+from armory_clamp.evaluation.workers import PlainLoop
 from armory_clamp.imports import blaming
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
@@ -50,8 +51,7 @@ class Study(CarefulScenario):
         self.study = self._load_study()
         bench, ray = self.study.bench, self.plan.ray
         workers = RayWorkers(bench, ray) if ray else PlainLoop(bench)
-        # Armory kills this process on Ctrl-C, so the file on disk must always tell the truth.
-        self.study.run(workers, lambda: self._write(self._results()))
+        self.study.run(workers, lambda: self.save_progress(lambda: self._write(self._results())))
         del_globals()
 
     def save(self) -> None:

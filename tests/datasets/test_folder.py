@@ -28,6 +28,36 @@ def test_a_coco_folder_gives_back_its_frame(tmp_path, coco, small_street):
     assert np.array_equal(frame.objects.labels, small_street.objects.labels)
 
 
+@pytest.mark.parametrize(
+    ("annotations", "pictures", "depth"),
+    [
+        ("_annotations.coco.json", ".", "depth"),
+        ("result.JSON", "images", "depth"),
+        ("annotations/instances_val2017.json", "val2017", "depth/val2017"),
+        ("annotations/instances_default.json", "images/default", "depth/default"),
+    ],
+)
+def test_other_tools_layouts_open_by_their_annotation_file(
+    tmp_path, coco, small_street, annotations, pictures, depth
+):
+    root, name = tmp_path / "theirs", f"{small_street.name}.png"
+    coco["images"][0]["file_name"] = name
+    (tmp_path / "annotations.json").write_text(json.dumps(coco))
+    moves = {
+        "annotations.json": annotations,
+        f"rgb/{name}": f"{pictures}/{name}",
+        f"depth/{name}": f"{depth}/{name}",
+    }
+    for old, new in moves.items():
+        (root / new).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / old).rename(root / new)
+    frame = load(root / annotations)
+    assert np.array_equal(frame.levels(), small_street.levels())
+    assert np.array_equal(frame.objects.boxes, small_street.objects.boxes)
+    with pytest.raises(InputError, match=f"labelled in .*{annotations}, give that path"):
+        FrameFolder(root).require_labels()
+
+
 def test_categories_map_by_name(tmp_path, coco):
     names = ["Traffic Light", "tree", "Cars", "person", "rider"]
     coco["categories"] = [{"id": index, "name": name} for index, name in enumerate(names)]
@@ -37,8 +67,6 @@ def test_categories_map_by_name(tmp_path, coco):
     assert load(tmp_path, coco).objects.labels.tolist() == [3, 2, 1]
     mapped = load(tmp_path, class_map={"rider": "pedestrian", "cars": None})
     assert mapped.objects.labels.tolist() == [3, 1, 1]
-    with pytest.raises(InputError, match=r"class_map: .* no category 'ridder'"):
-        load(tmp_path, class_map={"ridder": "pedestrian"})
 
 
 def test_labels_in_unknown_categories_are_no_labels(tmp_path, coco):
@@ -66,6 +94,10 @@ def test_depth_in_metres_needs_its_unit(tmp_path, coco, small_street):
     Image.fromarray(np.rint(metres * 50).astype(np.uint16)).save(path)
     with pytest.raises(InputError, match=r"png: uint16 depth has no known unit"):
         load(tmp_path)
+    Image.fromarray(np.minimum(metres * 1000, 65535).astype(np.uint16)).save(path)
+    with pytest.raises(InputError, match=r"png: its whole numbers cannot be metres"):
+        load(tmp_path, depth_encoding="metres")
+    Image.fromarray(np.rint(metres * 50).astype(np.uint16)).save(path)
     scaled = load(tmp_path, depth_encoding="metres", depth_scale=0.02)
     assert np.array_equal(scaled.as_input(), small_street.as_input())
     path.unlink()
@@ -116,7 +148,7 @@ def only(folder):
             lambda d, c: Image.new("L", (40, 30)).save(only(d / "depth")),
             r"depth/\S+png: depth is 40x30, but its RGB is 400x300",
         ),
-        (lambda d, c: c["images"][0].update(width=800), "400x300, but annotations.json says 800"),
+        (lambda d, c: c["images"][0].update(width=800), "400x300, but .*annotations.json says 800"),
         (lambda d, c: c["images"][0].update(file_name="../x.png"), "lies outside the folder"),
         (lambda d, c: c["annotations"][0].update(image_id=9), "no image has id 9"),
         (lambda d, c: c["annotations"][0].update(bbox=[1, 2]), r"annotations\.0\.bbox"),

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from armory_clamp.evaluation.course import Course
 from armory_clamp.evaluation.diagnostics import diagnose
 from armory_clamp.evaluation.metrics import average_precisions, score_frame, summarise
 from armory_clamp.evaluation.plan import AttackEntry
-from armory_clamp.evaluation.progress import Course
 from armory_clamp.evaluation.study_results import AttackSummary, Cell
 from armory_clamp.evaluation.verdict import POOLED, Bootstrap, judge
 from armory_clamp.frame import Objects
@@ -78,3 +78,29 @@ def test_attacks_that_rank_the_wrong_way_are_flagged(second, damage, kinds):
     ]
     entries = {each.name: AttackEntry(name=each.access) for each in attacks}
     assert [finding.kind for finding in diagnose(cells, attacks, entries)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("clean", "attacked", "access", "in_full", "kinds"),
+    [
+        (0.6, 0.55, "transfer", True, ["weak attacks"]),
+        (0.6, 0.1, "transfer", True, []),
+        (0.6, 0.55, "black", True, []),
+        (0.6, 0.55, "transfer", False, []),
+        (0.01, 0.01, "transfer", False, ["blind detector"]),
+        (None, None, "transfer", True, []),
+    ],
+)
+def test_a_bare_detector_that_is_blind_or_unharmed_is_flagged(
+    clean, attacked, access, in_full, kinds
+):
+    attack = AttackSummary(
+        name="a", sha256="", access=access, steps=50, threat="", threat_of_any_size=""
+    )
+    rest = {"defense": "none", "frames": 1, "damage": 1, "patch_pixels": 0, "pixels_changed": {}}
+    cells = [
+        Cell(attack=name, metrics=summarise([scored(1)]).model_copy(update={"map": value}), **rest)
+        for name, value in {"clean": clean, "a": attacked}.items()
+    ]
+    findings = diagnose(cells, [attack], {"a": AttackEntry(name="a")}, in_full)
+    assert [finding.kind for finding in findings] == kinds

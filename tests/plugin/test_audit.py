@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 import shutil
 import sys
 
@@ -9,6 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from armory_clamp.cli import app
+from tests.helpers import examples
 from tests.plugin.conftest import SCENARIOS
 
 PLANTED = """
@@ -68,10 +68,7 @@ def test_planted_masking_is_caught_and_then_broken(audit, evaluate, tmp_path):
 
 
 def test_the_manuals_own_defense_is_audited_by_a_config_change(audit, evaluate, tmp_path):
-    page = (SCENARIOS.parent / "docs/extending.md").read_text()
-    code, section = (
-        re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "json")
-    )
+    code, section = (examples("docs/extending.md", kind)[0] for kind in ("python", "json"))
     assert len(code.splitlines()) <= 10
     (tmp_path / "my_defense.py").write_text(code)
     sys.modules.pop("my_defense", None)

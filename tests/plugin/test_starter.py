@@ -1,5 +1,7 @@
 import json
 import re
+import shlex
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from typer.testing import CliRunner
 
 from armory_clamp.cli import app
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
-from tests.helpers import write_coco
+from armory_clamp.evaluation.plan import Plan
+from tests.helpers import examples, write_coco
 from tests.plugin.conftest import CONFIGS, SCENARIOS
 
 SHIPPED = sorted([*CONFIGS.glob("*.json"), *SCENARIOS.glob("*.json")])
@@ -39,7 +42,7 @@ def test_every_study_runs_on_a_users_folder(name, init, evaluate):
     made = init("--study", name)
     assert "3 in 3 scenes; the first is 320x240" in made.stderr
     assert "Depth:    log" in made.stderr
-    assert "1 frames held out, which leaves 2 to score" in made.stderr
+    assert "fitted on 1 frames held out\nScored:   2 frames" in made.stderr
     study = evaluate(json.loads(made.stdout), check_run=True)["study"]
     cells = {(cell["defense"], cell["attack"]) for cell in study["cells"]}
     assert study["complete"]
@@ -59,6 +62,16 @@ def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
         (["--study", "table9"], "choose from .*table1, table2, table3"),
         (["--study", "table1", "--fit-on", "./mine/"], "the data being scored"),
         (["-o", "mine/annotations.json"], "exists"),
+        (["--class-map", "ridder=pedestrian"], "no category 'ridder'"),
+        (["--class-map", "vehicle"], "expected NAME=CLASS"),
+        (["--class-map", "vehicle=boat"], "not 'boat'"),
+        (["--defense", "blur.py"], "expected MODULE.NAME"),
+        (["--defense", "armory_clamp.baselines.JPG"], "did you mean 'JPEG'"),
+        (["--study", "baselines", "--defense", "armory_clamp.baselines.JPEG"], "already has"),
+        (["--detector", "mine.build"], "--classes: name those"),
+        (["--detector", "ssd300_vgg16", "--classes", "coco"], "--weights: .* needs a file"),
+        (["--weights", "absent.pt"], "no such file"),
+        (["--detector", "facebook/detr-resnet-50", "--two-stream"], "does not apply"),
     ],
 )
 def test_mistakes_are_named(init, options, message):
@@ -66,25 +79,86 @@ def test_mistakes_are_named(init, options, message):
         raise init(*options).exception
 
 
-def test_from_a_recording_and_a_detector_of_ones_own_to_a_verdict(evaluate, tmp_path, monkeypatch):
-    for name, split in (("mine", "dev"), ("clean", "train")):
-        frames = list(SyntheticStreets(StreetSettings(size=1, width=320, height=240), split))
-        write_coco(tmp_path / name, frames, depth=False)
+@pytest.mark.parametrize(
+    ("options", "name", "kwargs"),
+    [
+        ("--two-stream", "compact_detector", {"streams": "rgb+depth"}),
+        ("--detector some/model.v2", "huggingface_detector", {"model": "some/model.v2"}),
+        (
+            "--detector ssd300_vgg16 --classes bg,Auto --class-map auto=car --weights w.pt",
+            "torchvision_detector",
+            {
+                "architecture": "ssd300_vgg16",
+                "classes": ["bg", "Auto"],
+                "class_map": {"auto": "vehicle"},
+            },
+        ),
+        (
+            "--detector ./lab/net.py:build --classes bg,car --two-stream",
+            "art_detector",
+            {
+                "module": "lab.net",
+                "name": "build",
+                "classes": ["bg", "car"],
+                "class_map": {},
+                "depth": True,
+            },
+        ),
+    ],
+)
+def test_detectors_are_named_as_people_name_them(
+    init, tmp_path, monkeypatch, options, name, kwargs
+):
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/net.py").write_text("def build(): ...")
+    (tmp_path / "w.pt").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    config = json.loads(init(*options.split()).stdout)
+    assert (config["model"]["name"], config["model"]["model_kwargs"]) == (name, kwargs)
+    assert "class_map" not in config["dataset"]
+
+
+def test_an_added_defense_faces_every_attack_on_frames_spread_over_the_recording(init, tmp_path):
+    write_coco(tmp_path / "mine", SyntheticStreets(StreetSettings(size=8, width=160, height=120)))
+    made = init("--study", "limits", "--defense", "armory_clamp.baselines:JPEG", "--frames", "3")
+    config = json.loads(made.stdout)
+    plan = Plan(**config["scenario"]["kwargs"])
+    assert all("JPEG" in plan.targets(attack) for attack in plan.attacks)
+    assert config["dataset"]["index"] == [0, 2, 4]
+
+
+def test_the_readmes_way_from_ones_own_recording_detector_and_defense_to_a_verdict(
+    evaluate, tmp_path, monkeypatch, capsys
+):
+    for name, split in (("my/recording", "dev"), ("clean", "train")):
+        (frame,) = SyntheticStreets(StreetSettings(size=1, width=320, height=240), split)
+        coco = write_coco(tmp_path / name, [frame], depth=False)
+        coco["categories"][1]["name"] = "Auto"
+        (tmp_path / name / "annotations.json").write_text(json.dumps(coco))
         (tmp_path / name / "depth").mkdir()
-        np.save(tmp_path / name / f"depth/{frames[0].name}.npy", frames[0].depth.metres())
-    page = (CONFIGS.parent / "docs/detectors.md").read_text()
-    (tmp_path / "my_detector.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+        np.save(tmp_path / name / f"depth/{frame.name}.npy", frame.depth.metres())
+    for module, page in (("my_detector", "detectors"), ("my_defense", "extending")):
+        (tmp_path / f"{module}.py").write_text(examples(f"docs/{page}.md", "python")[0])
+        monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     torch.manual_seed(0)
     model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=3)
     torch.save(model.state_dict(), tmp_path / "my_weights.pt")
-    line = ["init", "mine", "--fit-on", "clean", "--depth-encoding", "metres"]
-    config = json.loads(CliRunner().invoke(app, line).stdout)
-    config |= json.loads("{" + re.findall(r"```json\n(.*?)```", page, re.S)[-1] + "}")
+    commands = "".join(examples("README.md", "sh")).replace("\\\n", "")
+    line = shlex.split(re.search("^armory-clamp (init .*--detector.*)", commands, re.M)[1], True)
+    line += ["--fit-on", "clean", "--depth-encoding", "metres", "--class-map", "auto=car"]
+    assert CliRunner().invoke(app, line).exit_code == 0
+    config = json.loads((tmp_path / line[line.index("-o") + 1]).read_text())
     study = evaluate(config, check_run=True)["study"]
-    assert len(study["verdicts"][-1]["attacks"]) == 6
-    assert study["cells"][-1]["pixels_changed"]["surface"]["outside_patch"] > 10_000
+    verdicts = {verdict["defense"]: len(verdict["attacks"]) for verdict in study["verdicts"]}
+    assert verdicts == {"none": 2, "default": 6, "Blur": 6}
+    default = next(cell for cell in study["cells"] if cell["defense"] == "default")
+    assert default["pixels_changed"]["surface"]["outside_patch"] > 10_000
+    assert "vehicle" in default["metrics"]["ap_per_class"]
+    printed = capsys.readouterr().out
+    assert "none: blind detector" in printed  # its weights are random
+    assert "map to no class" not in printed
 
-    config["scenario"]["kwargs"]["fit_on"] = ["mine"]
+    config["scenario"]["kwargs"]["fit_on"] = ["my/recording"]
     with pytest.raises(SystemExit, match="1"):
         evaluate(config)

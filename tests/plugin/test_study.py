@@ -101,7 +101,7 @@ def test_each_changed_input_makes_its_records_stale(study, evaluate, monkeypatch
         (lambda: study["model"]["model_kwargs"].update(attack_losses=["loss_classifier"]), 6),
         (reweigh, 6),
         (lambda: monkeypatch.setattr(fingerprint, "_versions", lambda name: {name: "0"}), 6),
-        (lambda: monkeypatch.setattr(fingerprint, "_PRESENTATION", ("cli.py",)), 6),
+        (lambda: monkeypatch.setattr(fingerprint, "_PRESENTATION", ("cli",)), 6),
     ]:
         change()
         assert counts(evaluate(study)) == (stale, 6 - stale)

@@ -1,0 +1,46 @@
+"""The `armory-clamp` command. Commands import what they need, so that `--help` is instant."""
+
+import logging
+import sys
+
+import typer
+
+from armory_clamp.cli import profiles, results, studies, train
+from armory_clamp.errors import InputError
+
+app = typer.Typer(
+    help="Defend object detectors against adversarial patches, and test whether it holds.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    studies.demo
+)
+for _command in (
+    studies.init,
+    results.report,
+    results.check,
+    profiles.calibrate,
+    profiles.apply,
+    train.train,
+):
+    app.command()(_command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("armory_clamp").setLevel(logging.INFO)
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except ImportError as error:
+        if "libGL" not in str(error):
+            raise
+        # Armory's tidecv installs the desktop build of OpenCV over the headless one.
+        sys.exit(
+            "error: OpenCV needs libGL. Run: pip install --force-reinstall --no-deps "
+            "opencv-python-headless"
+        )

@@ -1,0 +1,85 @@
+"""The commands that fit a profile and apply it."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from armory_clamp.cli.options import (
+    ANY_DATA,
+    ClassMapOption,
+    DepthEncoding,
+    EncodingOption,
+    ScaleOption,
+    folder_settings,
+    open_folders,
+    progress_bar,
+)
+
+
+class Preset(StrEnum):
+    default = "default"
+    strict = "strict"
+    paper = "paper"
+
+
+def calibrate(
+    data: Annotated[list[Path], typer.Argument(help=ANY_DATA)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
+    preset: Annotated[Preset, typer.Option(help="The constraints to fit.")] = Preset.default,
+    false_alarms: Annotated[
+        float, typer.Option(help="The share of clean pixels that `texture` may flag.")
+    ] = 0.001,
+    object_alarms: Annotated[
+        float, typer.Option(help="The share of objects that `surface` and `boxes` may wrong.")
+    ] = 0.02,
+    class_map: ClassMapOption = None,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
+) -> None:
+    """Fit a profile to clean frames."""
+    from armory_clamp.constraints.calibration import calibrate
+    from armory_clamp.constraints.fitting import Budget
+    from armory_clamp.constraints.profile import refuse_to_replace_other_file
+    from armory_clamp.constraints.suitability import profile_warnings
+    from armory_clamp.settings import parse
+
+    refuse_to_replace_other_file(output)
+    budget = parse(Budget, {"pixels": false_alarms, "objects": object_alarms}, "alarms")
+    folders = open_folders(data, folder_settings(depth_encoding, depth_scale, class_map))
+    for folder in folders:
+        folder.warn_of_unmapped()
+    with progress_bar() as progress:
+        task = progress.add_task("Fitting", total=sum(map(len, folders)))
+        profile = calibrate(folders, preset.value, budget, on_frame=lambda: progress.advance(task))
+    profile.save(output)
+    for warning in profile_warnings(profile):
+        logging.warning("%s", warning)
+    typer.echo(f"{output}: {profile.summary()}")
+
+
+def apply(
+    data: Annotated[Path, typer.Argument(help=ANY_DATA)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
+    profile: Annotated[Path, typer.Option(help="A profile from `calibrate`.")],
+    masks: Annotated[
+        bool, typer.Option("--masks", help="Also draw each constraint's mask, in OUTPUT/masks/.")
+    ] = False,
+    depth_encoding: EncodingOption = DepthEncoding.auto,
+    depth_scale: ScaleOption = 1.0,
+) -> None:
+    """Write a defended copy of every frame, as OUTPUT/<name>.png."""
+    from armory_clamp.cli.export import write_defended
+    from armory_clamp.constraints.profile import Profile
+    from armory_clamp.constraints.suitability import Suitability
+
+    (folder,) = open_folders([data], folder_settings(depth_encoding, depth_scale, None))
+    suitability = Suitability(Profile.load(profile), len(folder))
+    with progress_bar() as progress:
+        shares = write_defended(folder, suitability, output, masks=masks)
+        changed = sum(progress.track(shares, len(folder), description="Defending")) / len(folder)
+    for warning in suitability.warnings():
+        logging.warning("%s", warning)
+    typer.echo(f"{output}: {len(folder)} frames, {changed:.3%} of pixels changed")
