@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
+from unicodedata import normalize
 
 from armory_clamp.errors import InputError
 from armory_clamp.frame import CLASSES
@@ -47,7 +48,7 @@ def check_class_map(names: Iterable[str], class_map: ClassMap, owner: object) ->
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold()).removesuffix("s")
+    return re.sub(r"[\s_-]", "", normalize("NFKC", name).casefold()).removesuffix("s")
 
 
 _USUAL_CLASSES: dict[str, str | None] = {

@@ -51,7 +51,7 @@ class Profile(Settings):
             raise InputError(f"{path}: not a profile; `armory-clamp calibrate` writes one")
         if stored.get("version") not in (1, VERSION):
             raise InputError(
-                f"{path}: profile version {stored.get('version')}, "
+                f"{path}: profile version {stored.get('version')!r}, "
                 f"but this release reads up to {VERSION}"
             )
         return parse(cls, stored | {"version": VERSION}, path)  # version 2 only added keys
