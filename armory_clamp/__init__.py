@@ -1,3 +1,3 @@
 """Distribution-clamping defenses and patch attacks for object detectors."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -5,6 +5,7 @@ import numpy as np
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.evaluation.metrics import score_frame, summarise
+from armory_clamp.evaluation.verdict import Bootstrap
 from armory_clamp.models.bundled import bundled_detector
 
 
@@ -24,17 +25,16 @@ def run(data):
 
     def scores(prepare):
         found = (detector.predict(prepare(frame.as_input()[None])[0])[0] for frame in frames)
-        return np.array([score_frame(f.objects, d) for f, d in zip(frames, found, strict=True)])
+        return [score_frame(f.objects, d) for f, d in zip(frames, found, strict=True)]
 
-    # The two views of a scene are neighbours, and are drawn together.
-    scenes = np.arange(len(frames)).reshape(-1, 2)
-    draws = np.random.default_rng(0).choice(scenes, (1000, len(scenes))).reshape(1000, -1)
+    bootstrap = Bootstrap([frame.scene for frame in frames])
     bare = scores(lambda x: (x, None))
     print(f"  pooled palette: {pooled.profile.summary()}; undefended {summarise(bare).map:.3f}")
     for label, defense in defenses.items():
         defended = scores(defense)
-        costs = [summarise(bare[draw]).map - summarise(defended[draw]).map for draw in draws]
-        low, high = np.percentile(costs, [2.5, 97.5]) * 100
+        low, high = np.multiply(
+            bootstrap.interval(bootstrap.maps(bare) - bootstrap.maps(defended)), 100
+        )
         metrics = summarise(defended)
         print(
             f"  {label:27} {metrics.map:.3f}, lights {metrics.ap_per_class['traffic_light']:.3f}; "

@@ -1,14 +1,17 @@
 """whole commands, start-up included"""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+from armory_clamp.models.weights import BUNDLED
 from benchmarks.timing import timed
 
-BUNDLED = Path(__file__).parents[1] / "armory_clamp/models/compact.safetensors"
+EVALUATION = Path(__file__).parents[1] / "configs/carla_robust_dpatch.json"
 
 
 def command(label, *arguments, program="armory-clamp"):
@@ -21,7 +24,7 @@ def command(label, *arguments, program="armory-clamp"):
     whole = [sys.executable, "-S", "-c", probe, Path(sys.executable).with_name(program), *arguments]
     seconds, output = timed(lambda: subprocess.check_output(whole, stderr=subprocess.DEVNULL))
     megabytes = int(output.split()[-1]) / 1024
-    print(f"  {label:34} {seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
+    print(f"  {label:38} {seconds:6.2f} s {megabytes:6.0f} MB", flush=True)
     return seconds, megabytes
 
 
@@ -46,10 +49,12 @@ def tenfold(folder, target):
 def run(data):
     with tempfile.TemporaryDirectory() as name:
         scratch, train, frames = Path(name), data / "carla-rgb/train", data / "carla-rgbd/eval"
-        profile = scratch / "profile.json"
+        profile, calibration = scratch / "profile.json", data / "carla-rgbd/calibration"
         command("--help", "--help")
+        with mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(scratch / "kernels")):
+            command("calibrate, 12 frames, first use", "calibrate", calibration, "-o", profile)
+        command("calibrate, 12 frames", "calibrate", calibration, "-o", profile)
         more_train, more_frames = tenfold(train, scratch / "a"), tenfold(frames, scratch / "b")
-        calibration = data / "carla-rgbd/calibration"
         for label, source in (("779 frames", train), ("7,790 frames", more_train)):
             for preset in ("paper", "default"):
                 options = calibration, "-o", profile, "--preset", preset
@@ -60,3 +65,15 @@ def run(data):
         for steps in ("2", "20"):
             options = "--start", BUNDLED, "--steps", steps, "-o", scratch / "w.safetensors"
             command(f"train, {steps} steps", "train", calibration, *options)
+        config = json.loads(EVALUATION.read_text())
+        config["dataset"]["path"], config["attack"]["kwargs"]["max_iter"] = str(frames), 2
+        config["defense"]["kwargs"] = {"profile": str(profile)}
+        (scratch / "evaluation.json").write_text(json.dumps(config))
+        output = "--output-dir", scratch / "results"
+        for count in ("2", "20"):
+            options = scratch / "evaluation.json", *output, "--num-eval-batches", count
+            command(f"PatchEvaluation, {count} frames", "run", *options, program="armory")
+        # Its records would otherwise be found from the last time.
+        with mock.patch.dict(os.environ, HOME=name):
+            command("demo --check", "demo", "--check", *output)
+            command("demo", "demo", *output)

@@ -1,6 +1,5 @@
 """seconds per attack step through `generate`, on Armory's two-stream ResNet-50 (random weights)"""
 
-import numpy as np
 import torch
 from armory.art_experimental.attacks.carla_obj_det_patch import CARLADapricotPatch
 from armory.baseline_models.pytorch.carla_multimodality_object_detection_frcnn import (
@@ -11,6 +10,7 @@ from armory_clamp.attacks import RobustDPatch
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.site import PatchSite
 from benchmarks.timing import timed
+from tests.helpers import square
 
 STEPS, SLOW_STEPS = 100, 3
 
@@ -23,11 +23,7 @@ def run(data):
 
     def per_step(attack, size, steps, **settings):
         # In the middle of the frame, where no edge trims the windows.
-        corners = (
-            np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (size - 1)
-            + np.array([400, 300])
-            - size // 2
-        )
+        corners = square(400 - size // 2, 300 - size // 2, size)
         sites = [PatchSite.from_metadata({"gs_coords": corners}, x.shape[1:3]).to_metadata()]
         built = attack(
             estimator, max_iter=steps, learning_rate=0.05, batch_size=1, verbose=False, **settings
