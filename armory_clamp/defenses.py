@@ -63,7 +63,7 @@ class _Bpda(torch.autograd.Function):
         smoothed = any(each.field for frame in context.replaced for each in frame)
         if context.how == "identity" or (context.how == "exact" and not smoothed):
             return gradients[0], None
-        frames = gradients[0].permute(0, 2, 3, 1).cpu().numpy().copy()
+        frames = gradients[0].detach().permute(0, 2, 3, 1).cpu().numpy().copy()
         for gradient, replacements in zip(frames, context.replaced, strict=True):
             if context.how == "exact":
                 pull_back(replacements, gradient)

@@ -13,7 +13,7 @@ from armory_clamp.constraints.profile import Profile
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.files import read_rgb
 from armory_clamp.models.bundled import bundled_detector
-from tests.helpers import with_noise, write_coco
+from tests.helpers import square, with_noise, write_coco
 from tests.reference import paper
 
 
@@ -35,6 +35,10 @@ def run(monkeypatch, tmp_path):
 def attacked(tmp_path, small_street, profile):
     frame = replace(small_street, name="a", rgb=with_noise(small_street.rgb, 190, 60, 90))
     write_coco(tmp_path / "data", [frame])
+    (tmp_path / "data/masks").mkdir()
+    Image.new("L", (400, 300), 1).save(tmp_path / "data/masks/a.png")
+    site = {"gs_coords": square(60, 190, 90).tolist(), "mask": "masks/a.png"}
+    (tmp_path / "data/placements.json").write_text(json.dumps({"a": site}))
     profile.save(tmp_path / "p.json")
     return frame
 
@@ -81,6 +85,7 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
     [
         ("apply data -o data/rgb --profile p.json", "over the input"),
         ("apply data -o data/depth --profile p.json", "over the input"),
+        ("apply data -o data --profile p.json --masks", "over the input"),
         ("apply data/rgb/a.png -o data/rgb --profile p.json", "over the input"),
         ("apply data -o out --profile data/annotations.json", "annotations.json: not a profile"),
         ("apply absent -o out --profile p.json", "absent: no such file or folder"),

@@ -128,8 +128,10 @@ class FrameFolder:
         return files_digest(self._root / entry.rgb for entry in self._entries)
 
     def files(self) -> Iterator[Path]:
-        """Every RGB and depth file."""
-        return (self._root / file for e in self._entries for file in (e.rgb, e.depth) if file)
+        """Every RGB, depth and mask file."""
+        yield from (self._root / file for e in self._entries for file in (e.rgb, e.depth) if file)
+        masks = (placement.mask for placement in self._placements.values())
+        yield from (self._placements_file.parent / mask for mask in masks if mask)
 
     def _unmapped(self) -> str:
         known = our_labels(self.categories, self.settings.class_map)

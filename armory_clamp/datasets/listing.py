@@ -39,8 +39,8 @@ def list_frames(path: Path, class_map: ClassMap) -> Listing:
     categories: list[str] = []
     files: list[tuple[str, LabelledImage | None]]
     if annotations:
-        if path.is_file() and root.name == "annotations":  # COCO's own layout
-            root = root.parent
+        if path.is_file() and root.absolute().name == "annotations":  # COCO's own layout
+            root = Path(os.path.normpath(root / ".."))
         images, categories = read_coco(annotations, class_map)
         files = [(_locate(image.file_name, root, annotations), image) for image in images]
     elif path.is_file():
@@ -78,7 +78,8 @@ def _is_json(file: Path) -> bool:
 
 def _locate(file_name: str, root: Path, annotations: Path) -> str:
     file = inside(file_name, annotations)
-    split = annotations.stem.rpartition("_")[2]  # instances_val2017.json lists val2017/
+    # instances_val2017.json lists val2017/.
+    split = annotations.stem.rpartition("_")[2].strip(".")
     # macOS spells an accent in a file's name as two characters, and most editors as one.
     spellings = [file, *(Path(normalize(form, str(file))) for form in ("NFC", "NFD"))]
     for parts in product(("", "rgb", "images"), ("", split), spellings):

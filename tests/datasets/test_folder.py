@@ -58,6 +58,13 @@ def test_other_tools_layouts_open_by_their_annotation_file(
         FrameFolder(root).require_labels()
 
 
+def test_an_annotation_files_name_cannot_lead_out_of_the_folder(tmp_path, coco):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/a_...json").write_text(json.dumps(coco))
+    with pytest.raises(InputError, match="no such file"):
+        FrameFolder(tmp_path / "inner/a_...json")
+
+
 def test_categories_map_by_name(tmp_path, coco):
     names = ["Traffic Light", "tree", "Cars", "person", "rider"]
     coco["categories"] = [{"id": index, "name": name} for index, name in enumerate(names)]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
@@ -42,8 +43,9 @@ def test_ctrl_c_leaves_results_marked_incomplete(config, private_home, tmp_path)
     config["dataset"]["size"], config["defense"] = 500, None
     (tmp_path / "config.json").write_text(json.dumps(config))
     command = [BIN / "armory", "run", tmp_path / "config.json"]
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
     ) as run:
         assert any("Frame 3 of 500" in line for line in run.stdout)
         os.killpg(run.pid, signal.SIGINT)
