@@ -20,6 +20,11 @@ def model_section(
     if detector is None:
         _refuse("the bundled detector", {"--classes": classes})
         name, kwargs = "compact_detector", {"streams": "rgb+depth" if depth else "rgb"}
+    elif Path(detector).is_file():
+        raise InputError(
+            f"--detector: {detector} is a file; name an architecture or MODULE.FUNCTION here, "
+            "and any weights with --weights"
+        )
     elif _is_hugging_faces(detector):
         _refuse(detector, {"--classes": classes, "--weights": weights, "--two-stream": depth})
         name, kwargs = "huggingface_detector", {"model": detector}
@@ -32,10 +37,8 @@ def model_section(
         coco = {"classes": "coco"} if classes == ["coco"] else {}
         name, kwargs = "torchvision_detector", {"architecture": detector} | labels | coco
     else:
-        name, kwargs = (
-            "art_detector",
-            _component(detector, "--detector") | labels | {"depth": depth},
-        )
+        builder = _component(detector, "--detector")
+        name, kwargs = "art_detector", builder | labels | {"depth": depth}
     return {"name": name, "model_kwargs": kwargs, "weights_file": weights and str(weights)}
 
 
@@ -47,7 +50,7 @@ def defense_entries(defenses: Sequence[str]) -> dict[str, dict[str, Any]]:
 
 
 def _is_hugging_faces(detector: str) -> bool:
-    return Path(detector).is_dir() or ("/" in detector and not re.search(r":|\.py$", detector))
+    return Path(detector).is_dir() or ("/" in detector and ":" not in detector)
 
 
 def _component(text: str, option: str) -> dict[str, Any]:

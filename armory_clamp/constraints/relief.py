@@ -21,9 +21,9 @@ def despeckled(depth: Depth) -> np.ndarray:
     return cv2.medianBlur(depth.log_grey(), 3)
 
 
-def steps(levels: np.ndarray, shape: tuple[int, int] = (2, 2)) -> np.ndarray:
-    """The spread of the levels in each neighbourhood of `shape`."""
-    return cv2.morphologyEx(levels, cv2.MORPH_GRADIENT, np.ones(shape, np.uint8))
+def steps(levels: np.ndarray) -> np.ndarray:
+    """The spread of the levels in each 2x2 neighbourhood."""
+    return cv2.morphologyEx(levels, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8))
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,9 +35,8 @@ class Surface(SmoothingConstraint):
         lying, upright = self.parts(relief.despeckled(depth))
         cell = scaled(_CELL, rgb.shape)
         cells = cv2.resize(lying | upright, None, None, cell, 1, cv2.INTER_NEAREST_EXACT)
-        return cells.repeat(cell, axis=0)[:height, :width].view(bool) & relief.known(
-            depth.log_grey()
-        )
+        pixels = cells.repeat(cell, axis=0)[:height, :width]
+        return pixels.view(bool) & relief.known(depth.log_grey())
 
     def parts(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Grids of cells, 1 on surfaces: those that lie, as a road does, and those that stand."""
@@ -65,9 +64,8 @@ class Surface(SmoothingConstraint):
 
     def _large(self, cells: np.ndarray, planes: relief.Planes) -> np.ndarray:
         count, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)
-        return _at_least(parts.ravel(), count, planes.area.ravel(), self.min_area).reshape(
-            parts.shape
-        )
+        large = _at_least(parts.ravel(), count, planes.area.ravel(), self.min_area)
+        return large.reshape(parts.shape)
 
 
 @njit(cache=True, nogil=True)

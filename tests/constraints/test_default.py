@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from armory_clamp.constraints import DCT, Boxes, Surface, Texture, fitting
+from armory_clamp.constraints import DCT, Boxes, Constraint, Surface, Texture, fitting
 from armory_clamp.constraints.calibration import calibrate
 from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.constraints.relief import Planes
@@ -261,3 +261,12 @@ def test_fitted_frames_are_refused_under_any_name_and_other_data_is_noticed(
     lacking, shifted = unlike.warnings()
     assert "leaves surface and boxes idle" in lacking
     assert "`texture` flags 1" in shifted
+
+
+def test_a_mask_of_another_shape_is_refused():
+    class PerChannel(Constraint):
+        def flag(self, rgb, depth):
+            return rgb > 9
+
+    with pytest.raises(InputError, match=r"mine: `flag` must give HxW, not \(2, 2, 3\)"):
+        clamp([PerChannel(kind="mine")], np.zeros((2, 2, 3), np.uint8), None)

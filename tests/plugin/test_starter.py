@@ -70,6 +70,7 @@ def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
         (["--study", "baselines", "--defense", "armory_clamp.baselines.JPEG"], "already has"),
         (["--detector", "mine.build"], "--classes: name those"),
         (["--detector", "ssd300_vgg16", "--classes", "coco"], "--weights: .* needs a file"),
+        (["--detector", "mine/annotations.json"], "is a file"),
         (["--weights", "absent.pt"], "no such file"),
         (["--detector", "facebook/detr-resnet-50", "--two-stream"], "does not apply"),
     ],
@@ -116,6 +117,13 @@ def test_detectors_are_named_as_people_name_them(
     config = json.loads(init(*options.split()).stdout)
     assert (config["model"]["name"], config["model"]["model_kwargs"]) == (name, kwargs)
     assert "class_map" not in config["dataset"]
+
+
+def test_a_configs_class_map_must_name_the_datas_categories(init):
+    from armory_clamp.plugin import coco_folder
+
+    with pytest.raises(ValueError, match="class_map: mine has no category 'ridder'"):
+        coco_folder(path="mine", class_map={"ridder": "pedestrian"})
 
 
 def test_an_added_defense_faces_every_attack_on_frames_spread_over_the_recording(init, tmp_path):
