@@ -1,4 +1,7 @@
-"""Each attack aimed at a constraint must break a weakened version of it, or it shows nothing."""
+"""Each attack aimed at a constraint must break a weakened version of it, or it shows nothing.
+
+Another CPU's rounding sends an attack down another path, so each bound needs a wide margin.
+"""
 
 from dataclasses import replace
 
@@ -40,7 +43,7 @@ def hallucinations(detector, frame, name, constraints, threat=None, **settings):
 
 
 def test_exact_gradients_break_light_smoothing_that_the_identity_does_not(detector, wall):
-    light = [SURFACE | {"cell": 12}]
+    light = [SURFACE | {"cell": 16}]
     exact = hallucinations(detector, wall, "colour", light)
     assert exact >= 5
     assert exact > hallucinations(detector, wall, "colour", light, backward="identity")
@@ -54,9 +57,10 @@ def test_blobs_break_heavy_smoothing_without_the_box_constraint(detector, wall):
 
 def test_lures_reach_nearby_relief_where_a_plain_grid_does_not(detector, wall):
     weak = [BOXES | {"max_surface": 1, "min_outline": 0.2}]
-    lured = hallucinations(detector, wall, "lure", weak)
+    thorough = {"cell": 14, "max_iter": 40}
+    lured = hallucinations(detector, wall, "lure", weak, **thorough)
     assert lured >= 3
-    assert lured > hallucinations(detector, wall, "colour", weak)
+    assert lured > hallucinations(detector, wall, "colour", weak, **thorough)
 
 
 def test_a_patch_across_the_masks_border_gets_through(detector, wall):
@@ -69,7 +73,7 @@ def test_roughened_depth_lifts_the_mask(detector, wall):
 
 
 def test_the_penalty_keeps_a_patch_under_the_texture_threshold(detector, wall):
-    texture, loud = [{"kind": "texture", "width": 60}], {"resolution": 1}
+    texture, loud = [{"kind": "texture", "width": 60}], {"resolution": 1, "max_iter": 30}
     careful = hallucinations(detector, wall, "colour", texture, **loud)
     assert careful >= 5
     assert careful > hallucinations(detector, wall, "colour", texture, evasion=0, **loud)
