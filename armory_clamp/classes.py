@@ -13,7 +13,7 @@ ClassMap = dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None]
 # The most typical name first.
 _USUAL_NAMES = {
     "pedestrian": "pedestrian person people walker",
-    "vehicle": "vehicle car truck van bus motorcycle motorbike bicycle bike",
+    "vehicle": "vehicle car truck van bus buses motorcycle motorbike bicycle bike",
     "traffic_light": "trafficlight",
 }
 

@@ -28,14 +28,23 @@ def model_section(
     elif _is_hugging_faces(detector):
         _refuse(detector, {"--classes": classes, "--weights": weights, "--two-stream": depth})
         name, kwargs = "huggingface_detector", {"model": detector}
+        if class_map:
+            from armory_clamp.models.huggingface import hub_classes
+
+            kwargs["class_map"] = entries_for(hub_classes(detector), class_map)
     elif not classes:
         raise InputError(f"--classes: name those of {detector} by label, as background,car,person")
     elif detector.isidentifier():
         _refuse(detector, {"--two-stream": depth})
         if not weights:
             raise InputError(f"--weights: torchvision's {detector} needs a file")
-        coco = {"classes": "coco"} if classes == ["coco"] else {}
-        name, kwargs = "torchvision_detector", {"architecture": detector} | labels | coco
+        if classes == ["coco"]:
+            from armory_clamp.models.torchvision_zoo import COCO_CLASSES
+
+            labels = {"classes": "coco", "class_map": entries_for(COCO_CLASSES, class_map)}
+        name, kwargs = "torchvision_detector", {"architecture": detector} | labels
+    elif classes == ["coco"]:
+        raise InputError(f"--classes: COCO is numbered in several ways; list those of {detector}")
     else:
         builder = _component(detector, "--detector")
         name, kwargs = "art_detector", builder | labels | {"depth": depth}

@@ -100,10 +100,11 @@ def init(
     folder = FrameFolder(data, settings)
     names = [name.strip() for name in classes.split(",")] if classes else []
     folder.require_labels()
-    check_class_map([*folder.categories, *names], settings.class_map, "the data or detector")
     if two_stream and folder[0].depth is None:
         raise InputError(f"--two-stream: {data} has no depth/")
     model = model_section(detector, weights, names, settings.class_map, two_stream)
+    mapped = [*folder.categories, *model["model_kwargs"].get("class_map", ())]
+    check_class_map(mapped, settings.class_map, "the data or detector")
     defenses = defense_entries(defense or [])
     config = starter_config(study, folder, fit_on or [], frames, model, defenses)
     typer.echo(describe(folder, config), err=True)

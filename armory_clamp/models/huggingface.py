@@ -1,5 +1,6 @@
 """Hugging Face's object detectors, such as DETR."""
 
+from types import ModuleType
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -69,14 +70,11 @@ class HubNetwork(nn.Module):
 def huggingface_detector(**settings: Any) -> AdaptedDetector:
     """model: a name on the hub, or a folder. resize: `false` keeps the frames' own size."""
     chosen = parse(_HubSettings, settings, "detector")
-    try:
-        from transformers import AutoImageProcessor, AutoModelForObjectDetection
-    except ImportError:
-        raise InputError("detector: needs the extra: pip install '.[huggingface]'") from None
+    hub = _transformers()
     source = {"revision": chosen.revision, "trust_remote_code": False}
     with blaming("detector"), torch.no_grad():
-        network = AutoModelForObjectDetection.from_pretrained(chosen.model, **source)
-        processor = AutoImageProcessor.from_pretrained(chosen.model, **source)
+        network = hub.AutoModelForObjectDetection.from_pretrained(chosen.model, **source)
+        processor = hub.AutoImageProcessor.from_pretrained(chosen.model, **source)
     inner = PyTorchObjectDetector(
         HubNetwork(network, processor, chosen.resize),
         clip_values=(0.0, 1.0),
@@ -85,3 +83,18 @@ def huggingface_detector(**settings: Any) -> AdaptedDetector:
     )
     classes = network.config.id2label
     return AdaptedDetector(inner, Adaptation(classes=classes, class_map=chosen.class_map))
+
+
+def hub_classes(model: str) -> list[str]:
+    """A model's class names, without fetching its weights."""
+    with blaming("detector"):
+        config = _transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
+    return list(config.id2label.values())
+
+
+def _transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError("detector: needs the extra: pip install '.[huggingface]'") from None
+    return transformers

@@ -15,6 +15,7 @@ from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.checkpoints import load_checkpoint
 from armory_clamp.settings import Settings, parse, unknown_setting
 
+COCO_CLASSES = models.detection.FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"]
 _ONE_STAGE_LOSSES = ("classification", "bbox_regression", "bbox_ctrness")
 
 
@@ -40,8 +41,7 @@ def torchvision_detector(weights: str | Path | None, **settings: Any) -> Adapted
         raise InputError(f"detector: {fault}")
     if weights is None:
         raise InputError(f"weights_file: {chosen.architecture} needs one")
-    coco = models.detection.FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"]
-    classes = coco if chosen.classes == "coco" else chosen.classes
+    classes = COCO_CLASSES if chosen.classes == "coco" else chosen.classes
     untrained = {"weights": None, "weights_backbone": None, "num_classes": len(classes)}
     with blaming("builder_kwargs"):
         model = models.get_model(chosen.architecture, **untrained, **chosen.builder_kwargs)

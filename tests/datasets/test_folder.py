@@ -66,14 +66,14 @@ def test_an_annotation_files_name_cannot_lead_out_of_the_folder(tmp_path, coco):
 
 
 def test_categories_map_by_name(tmp_path, coco):
-    names = ["Traffic Light", "tree", "Cars", "person", "rider"]
+    names = ["Traffic Light", "tree", "Cars", "person", "rider", "Buses"]
     coco["categories"] = [{"id": index, "name": name} for index, name in enumerate(names)]
     coco["annotations"] = [
-        {"image_id": "0", "category_id": index, "bbox": [index, 0, 5, 5]} for index in range(5)
+        {"image_id": "0", "category_id": index, "bbox": [index, 0, 5, 5]} for index in range(6)
     ]
-    assert load(tmp_path, coco).objects.labels.tolist() == [3, 2, 1]
+    assert load(tmp_path, coco).objects.labels.tolist() == [3, 2, 1, 2]
     mapped = load(tmp_path, class_map={"rider": "pedestrian", "cars": None})
-    assert mapped.objects.labels.tolist() == [3, 1, 1]
+    assert mapped.objects.labels.tolist() == [3, 1, 1, 2]
 
 
 def test_labels_in_unknown_categories_are_no_labels(tmp_path, coco):

@@ -69,6 +69,7 @@ def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
         (["--defense", "armory_clamp.baselines.JPG"], "did you mean 'JPEG'"),
         (["--study", "baselines", "--defense", "armory_clamp.baselines.JPEG"], "already has"),
         (["--detector", "mine.build"], "--classes: name those"),
+        (["--detector", "mine.build", "--classes", "coco"], "numbered in several ways"),
         (["--detector", "ssd300_vgg16", "--classes", "coco"], "--weights: .* needs a file"),
         (["--detector", "mine/annotations.json"], "is a file"),
         (["--weights", "absent.pt"], "no such file"),
@@ -117,6 +118,20 @@ def test_detectors_are_named_as_people_name_them(
     config = json.loads(init(*options.split()).stdout)
     assert (config["model"]["name"], config["model"]["model_kwargs"]) == (name, kwargs)
     assert "class_map" not in config["dataset"]
+
+
+@pytest.mark.parametrize(
+    "detector", ["facebook/detr-resnet-50", "ssd300_vgg16 --classes coco --weights w.pt"]
+)
+def test_a_class_map_reaches_a_detector_whose_classes_are_not_typed(init, tmp_path, detector):
+    (tmp_path / "w.pt").touch()
+    coco = json.loads((tmp_path / "mine/annotations.json").read_text())
+    coco["categories"] += [{"id": 8, "name": "bicycle"}, {"id": 9, "name": "rider"}]
+    (tmp_path / "mine/annotations.json").write_text(json.dumps(coco))
+    maps = "--class-map bicycle=none --class-map train=vehicle --class-map rider=pedestrian"
+    config = json.loads(init(*f"--detector {detector} {maps}".split()).stdout)
+    assert config["model"]["model_kwargs"]["class_map"] == {"bicycle": None, "train": "vehicle"}
+    assert config["dataset"]["class_map"] == {"bicycle": None, "rider": "pedestrian"}
 
 
 def test_a_configs_class_map_must_name_the_datas_categories(init):
