@@ -15,7 +15,8 @@ def model_section(
 ) -> dict[str, Any]:
     if weights and not weights.expanduser().is_file():
         raise InputError(f"--weights: {weights}: no such file")
-    labels = {"classes": classes, "class_map": entries_for(classes, class_map)}
+    coco = classes == ["coco"]
+    labels = {"classes": "coco" if coco else classes, "class_map": entries_for(classes, class_map)}
     kwargs: dict[str, Any]
     if detector is None:
         _refuse("the bundled detector", {"--classes": classes})
@@ -38,12 +39,12 @@ def model_section(
         _refuse(detector, {"--two-stream": depth})
         if not weights:
             raise InputError(f"--weights: torchvision's {detector} needs a file")
-        if classes == ["coco"]:
+        if coco and class_map:
             from armory_clamp.models.torchvision_zoo import COCO_CLASSES
 
-            labels = {"classes": "coco", "class_map": entries_for(COCO_CLASSES, class_map)}
+            labels["class_map"] = entries_for(COCO_CLASSES, class_map)
         name, kwargs = "torchvision_detector", {"architecture": detector} | labels
-    elif classes == ["coco"]:
+    elif coco:
         raise InputError(f"--classes: COCO is numbered in several ways; list those of {detector}")
     else:
         builder = _component(detector, "--detector")
