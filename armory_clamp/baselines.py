@@ -9,7 +9,7 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from torch import Tensor
 from torch.nn import functional
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 from armory_clamp.models.chain import Layout, apply_defense
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 from unicodedata import normalize
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 from armory_clamp.frame import CLASSES
 
 ClassMap = dict[str, Literal["pedestrian", "vehicle", "traffic_light"] | None]

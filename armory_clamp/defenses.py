@@ -10,6 +10,7 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.constraints import (
     DCT,
     HSV,
@@ -20,14 +21,13 @@ from armory_clamp.constraints import (
     Surface,
 )
 from armory_clamp.constraints.arrays import clamp_batch, split_frame
-from armory_clamp.constraints.calibration import Preset
+from armory_clamp.constraints.calibration.calibrate import Preset
+from armory_clamp.constraints.calibration.selection import Choice, FitOn, select_profile
 from armory_clamp.constraints.pipeline import Replacement, pull_back
 from armory_clamp.constraints.profile import Profile
-from armory_clamp.constraints.selection import Choice, FitOn, select_profile
 from armory_clamp.depth import ChannelEncoding
 from armory_clamp.frame import Detections
 from armory_clamp.models.defended import with_defenses
-from armory_clamp.settings import Settings, parse
 
 __all__ = [
     "ColorAnomalyConstraint",

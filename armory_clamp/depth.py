@@ -7,7 +7,7 @@ from typing import Literal, Self
 import cv2
 import numpy as np
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 
 Encoding = Literal["log", "packed", "metres"]
 ChannelEncoding = Literal["auto", "log", "packed"]

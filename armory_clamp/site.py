@@ -7,7 +7,7 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@ import importlib
 import logging
 import platform
 
-from armory_clamp.threads import cores
+from armory_clamp._support.threads import cores
 from benchmarks import NO_DATA, real_data
 
 BENCHMARKS = [

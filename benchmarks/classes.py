@@ -11,7 +11,7 @@ from art.defences.preprocessor import FeatureSqueezing
 from torchvision.models import get_model
 
 from armory_clamp import attacks, baselines, defenses, plugin
-from armory_clamp.constraints.calibration import calibrate
+from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.depth import Depth

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from art.defences.preprocessor import JpegCompression
 
-from armory_clamp.constraints.calibration import calibrate
+from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.defenses import DistributionClamp

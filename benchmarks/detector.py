@@ -1,7 +1,7 @@
 """clean accuracy of the bundled detector"""
 
 from armory_clamp.datasets import FrameFolder, SyntheticStreets
-from armory_clamp.evaluation.metrics import score_frame, summarise
+from armory_clamp.metrics import score_frame, summarise
 from armory_clamp.models.bundled import bundled_detector
 
 

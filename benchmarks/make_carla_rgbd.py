@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from armory_clamp.files import read_rgb, write_atomically
+from armory_clamp._support.files import read_rgb, write_atomically
 from armory_clamp.frame import CLASSES
 
 SPLIT_OF_REMAINDER = {0: "eval", 1: "calibration", 2: "eval"}

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import benchmarks
-from armory_clamp.constraints.calibration import calibrate
+from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from tests.replicas import write_release
 

@@ -5,7 +5,7 @@ from art.defences import preprocessor as art
 
 from armory_clamp import baselines
 from armory_clamp.attacks import ComposedPatch
-from armory_clamp.evaluation.metrics import score_frame
+from armory_clamp.metrics import score_frame
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.models.victim import Victim
 from tests.helpers import square, with_noise

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from armory_clamp import cli
+from armory_clamp._support.files import read_rgb
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.defenses import DistributionClamp
-from armory_clamp.files import read_rgb
 from armory_clamp.models.bundled import bundled_detector
 from tests.helpers import square, with_noise, write_coco
 from tests.reference import paper

@@ -5,6 +5,7 @@ import pytest
 import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.defenses import (
     ColorAnomalyConstraint,
     DCTConstraint,
@@ -12,7 +13,6 @@ from armory_clamp.defenses import (
     HSVConstraint,
     defend,
 )
-from armory_clamp.errors import InputError
 from tests.helpers import pack, with_noise
 
 PATCH = np.s_[190:280, 60:150]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from armory_clamp._support.files import read_array
 from armory_clamp.depth import Depth
-from armory_clamp.files import read_array
 from tests.helpers import pack
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.defenses import DistributionClamp
-from armory_clamp.errors import InputError
 from tests.helpers import examples
 
 ROOT = Path(__file__).parents[1]

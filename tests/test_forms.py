@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from armory_clamp import files
+from armory_clamp._support import files
+from armory_clamp._support.errors import InputError
 from armory_clamp.attacks import ComposedPatch
 from armory_clamp.datasets import FolderSettings, FrameFolder
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from armory_clamp.defenses import DistributionClamp, defend
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.records import Record, RecordStore
 from armory_clamp.frame import Objects
 from tests.helpers import pack, square, with_noise, write_coco

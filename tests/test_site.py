@@ -3,7 +3,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 from armory_clamp.site import PatchSite
 from tests.helpers import square
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.attacks.forms import Form, Given, Look, Shaped
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.attacks.objectives import Objective
@@ -15,7 +16,6 @@ from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.attacks.steps import Schedule, StepName
 from armory_clamp.constraints import DCT, Constraint
 from armory_clamp.datasets import FrameFolder
-from armory_clamp.errors import InputError
 
 
 class ComposedSettings(AttackSettings, Look):

@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.constraints import HSV, ColorAnomaly, Constraint
 from armory_clamp.constraints.pipeline import clamp
-from armory_clamp.settings import Settings
 
 
 class Form:

@@ -13,6 +13,9 @@ from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
 from torch import Tensor
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import parse
+from armory_clamp._support.threads import ordered_map
 from armory_clamp.attacks.forms import Form
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.settings import AttackSettings
@@ -21,13 +24,10 @@ from armory_clamp.attacks.trial import Trial
 from armory_clamp.constraints import Constraint
 from armory_clamp.constraints.arrays import check_layout, split_frame
 from armory_clamp.defenses import active_constraints
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
 from armory_clamp.models.defended import value_range, with_defenses
 from armory_clamp.models.victim import Victim, check_losses
-from armory_clamp.settings import parse
 from armory_clamp.site import PatchSite
-from armory_clamp.threads import ordered_map
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from armory_clamp._support.components import Component
+from armory_clamp._support.settings import Settings
 from armory_clamp.attacks.objectives import Objective
 from armory_clamp.attacks.steps import Schedule, StepName
-from armory_clamp.components import Component
-from armory_clamp.settings import Settings
 
 
 class AttackSettings(Settings):

@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import Settings
 from armory_clamp.datasets.placement import choose_site, object_pixels
-from armory_clamp.errors import InputError
 from armory_clamp.frame import CLASSES, Frame
-from armory_clamp.settings import Settings
 from armory_clamp.site import PatchSite
 
 _PLACES = {

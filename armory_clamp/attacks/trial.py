@@ -14,9 +14,9 @@ from armory_clamp.attacks.forms import Form
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.constraints import Constraint
-from armory_clamp.evaluation.metrics import CONFIDENT, score_frame
 from armory_clamp.evaluation.trace import Trace
 from armory_clamp.frame import Objects
+from armory_clamp.metrics import CONFIDENT, score_frame
 from armory_clamp.models.victim import Gradient, Victim
 
 UNSTABLE = 0.2  # the cosine between gradients a few levels apart, under which they are of no use

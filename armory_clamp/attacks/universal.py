@@ -8,14 +8,14 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.sampling import spread
 from armory_clamp.attacks.composed import ComposedSettings
 from armory_clamp.attacks.forms import Shaped
 from armory_clamp.attacks.loop import Entries, PatchAttack, optimise, random_picture
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.trial import Trial
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.trace import Trace
-from armory_clamp.sampling import spread
 
 
 class UniversalSettings(ComposedSettings):

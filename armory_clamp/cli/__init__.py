@@ -5,8 +5,8 @@ import sys
 
 import typer
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.cli import profiles, results, studies, train
-from armory_clamp.errors import InputError
 
 app = typer.Typer(
     help="Defend object detectors against adversarial patches, and test whether it holds.",

@@ -6,14 +6,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import write_png
+from armory_clamp._support.threads import ordered_map
 from armory_clamp.constraints import Boxes, Constraint
+from armory_clamp.constraints.calibration.suitability import Suitability
 from armory_clamp.constraints.pipeline import changed_pixels, clamp
-from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
-from armory_clamp.errors import InputError
-from armory_clamp.files import write_png
 from armory_clamp.frame import Frame
-from armory_clamp.threads import ordered_map
 
 
 def write_defended(

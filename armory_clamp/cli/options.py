@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -38,9 +38,9 @@ ClassMapOption = Annotated[
 
 
 def folder_settings(encoding: str, scale: float, class_map: list[str] | None) -> "FolderSettings":
+    from armory_clamp._support.settings import parse
     from armory_clamp.classes import our_class
     from armory_clamp.datasets import FolderSettings
-    from armory_clamp.settings import parse
 
     classes: dict[str, str | None] = {}
     for entry in class_map or ():

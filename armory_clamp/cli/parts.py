@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import find
 from armory_clamp.classes import ClassMap, entries_for
-from armory_clamp.errors import InputError
-from armory_clamp.imports import find
 
 
 def model_section(

@@ -40,11 +40,11 @@ def calibrate(
     depth_scale: ScaleOption = 1.0,
 ) -> None:
     """Fit a profile to clean frames."""
-    from armory_clamp.constraints.calibration import calibrate
-    from armory_clamp.constraints.fitting import Budget
+    from armory_clamp._support.settings import parse
+    from armory_clamp.constraints.calibration.calibrate import calibrate
+    from armory_clamp.constraints.calibration.fitting import Budget
+    from armory_clamp.constraints.calibration.suitability import profile_warnings
     from armory_clamp.constraints.profile import refuse_to_replace_other_file
-    from armory_clamp.constraints.suitability import profile_warnings
-    from armory_clamp.settings import parse
 
     refuse_to_replace_other_file(output)
     budget = parse(Budget, {"pixels": false_alarms, "objects": object_alarms}, "alarms")
@@ -72,8 +72,8 @@ def apply(
 ) -> None:
     """Write a defended copy of every frame, as OUTPUT/<name>.png."""
     from armory_clamp.cli.export import write_defended
+    from armory_clamp.constraints.calibration.suitability import Suitability
     from armory_clamp.constraints.profile import Profile
-    from armory_clamp.constraints.suitability import Suitability
 
     (folder,) = open_folders([data], folder_settings(depth_encoding, depth_scale, None))
     suitability = Suitability(Profile.load(profile), len(folder))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 
 
 def check(

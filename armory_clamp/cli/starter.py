@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import read_json
+from armory_clamp._support.sampling import spread
 from armory_clamp.classes import entries_for
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
-from armory_clamp.files import read_json
-from armory_clamp.sampling import spread
 
 STUDIES = Path(__file__).parents[1] / "scenarios"
 _HOLD_OUT_EVERY = 4

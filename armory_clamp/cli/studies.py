@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.cli.options import (
     LABELLED,
     ClassMapOption,
@@ -17,7 +18,6 @@ from armory_clamp.cli.options import (
     ScaleOption,
     folder_settings,
 )
-from armory_clamp.errors import InputError
 
 
 def demo(context: typer.Context) -> None:
@@ -88,11 +88,11 @@ def init(
     depth_scale: ScaleOption = 1.0,
 ) -> None:
     """Point a shipped study at your frames, detector and defense."""
+    from armory_clamp._support.files import write_atomically
     from armory_clamp.classes import check_class_map
     from armory_clamp.cli.parts import defense_entries, model_section
     from armory_clamp.cli.starter import describe, starter_config
     from armory_clamp.datasets import FrameFolder
-    from armory_clamp.files import write_atomically
 
     if output and output.exists():
         raise InputError(f"{output}: exists; choose another name")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.cli.options import (
     LABELLED,
     ClassMapOption,
@@ -15,7 +16,6 @@ from armory_clamp.cli.options import (
     open_folders,
     progress_bar,
 )
-from armory_clamp.errors import InputError
 
 
 def train(

@@ -6,12 +6,12 @@ from functools import reduce
 import numpy as np
 from numba import njit
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import check_pixels
+from armory_clamp._support.threads import in_bands, ordered_map
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.pipeline import Replacement, clamp
 from armory_clamp.depth import ChannelEncoding, Depth
-from armory_clamp.errors import InputError
-from armory_clamp.files import check_pixels
-from armory_clamp.threads import in_bands, ordered_map
 
 # Adding this rounds a float32 to a whole number and leaves that in its lowest bits. Any other bit
 # that moves shows a value out of range, or NaN.

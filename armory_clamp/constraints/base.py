@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.depth import Depth
-from armory_clamp.settings import Settings
 
 
 class Constraint(Settings, ABC):

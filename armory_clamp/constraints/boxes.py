@@ -6,8 +6,8 @@ import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat
 
-from armory_clamp.constraints import relief
 from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.planes import despeckled
 from armory_clamp.constraints.smoothing import scaled
 from armory_clamp.constraints.surface import Surface
 from armory_clamp.depth import Depth
@@ -59,7 +59,7 @@ class Measures(NamedTuple):
 
     @classmethod
     def of(cls, boxes: np.ndarray, depth: Depth, surface: Surface) -> "Measures":
-        levels, step = relief.despeckled(depth), max(1, surface.step - 1)
+        levels, step = despeckled(depth), max(1, surface.step - 1)
         lying, upright = surface.parts(levels)
         extents, limit = boxes[:, 2:] - boxes[:, :2], levels.shape[::-1]
 

@@ -7,11 +7,11 @@ import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import Settings
+from armory_clamp._support.threads import in_bands
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
-from armory_clamp.settings import Settings
-from armory_clamp.threads import in_bands
 
 
 class Palette(Settings):

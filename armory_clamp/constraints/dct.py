@@ -9,9 +9,9 @@ import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from armory_clamp._support.threads import in_bands
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
-from armory_clamp.threads import in_bands
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -10,9 +10,9 @@ from numba import njit
 from numba.extending import intrinsic
 from pydantic import Field, model_validator
 
+from armory_clamp._support.threads import in_bands
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.depth import Depth
-from armory_clamp.threads import in_bands
 
 _HUES = 180  # OpenCV's 8-bit hue is 0-179
 

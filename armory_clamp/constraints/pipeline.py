@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from numba import njit
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.constraints.base import Constraint, SmoothingConstraint
 from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, PositiveInt, model_validator
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import read_json, write_atomically
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.constraints import AnyConstraint, ColorAnomaly
-from armory_clamp.constraints.fitting import Budget
+from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.statistics import Statistics
-from armory_clamp.errors import InputError
-from armory_clamp.files import read_json, write_atomically
-from armory_clamp.settings import Settings, parse
 
 FORMAT = "armory-clamp profile"
 VERSION = 2

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.constraints import ColorAnomaly, Constraint
 from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.frame import Frame
-from armory_clamp.settings import Settings
 
 _COLOURS = ColorAnomaly(bins=8)
 _UNSEEN = 0.2  # the share of pixels in colours that the clean frames lacked

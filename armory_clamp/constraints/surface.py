@@ -7,8 +7,8 @@ import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from armory_clamp.constraints import relief
 from armory_clamp.constraints.base import SmoothingConstraint
+from armory_clamp.constraints.planes import Planes, despeckled, known, steps
 from armory_clamp.constraints.smoothing import SmoothField, scaled
 from armory_clamp.depth import Depth
 
@@ -32,16 +32,16 @@ class Surface(SmoothingConstraint):
         height, width = rgb.shape[:2]
         if depth is None:
             return np.zeros((height, width), bool)
-        lying, upright = self.parts(relief.despeckled(depth))
+        lying, upright = self.parts(despeckled(depth))
         cell = scaled(_CELL, rgb.shape)
         cells = cv2.resize(lying | upright, None, None, cell, 1, cv2.INTER_NEAREST_EXACT)
         pixels = cells.repeat(cell, axis=0)[:height, :width]
-        return pixels.view(bool) & relief.known(depth.log_grey())
+        return pixels.view(bool) & known(depth.log_grey())
 
     def parts(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Grids of cells, 1 on surfaces: those that lie, as a road does, and those that stand."""
         levels, planes, cell = self.measure(levels)
-        faults = ((relief.steps(levels) > self.step) | ~relief.known(levels)).view(np.uint8)
+        faults = ((steps(levels) > self.step) | ~known(levels)).view(np.uint8)
         broken = cv2.dilate(faults, _square(cell), anchor=(0, 0))[::cell, ::cell]
         flat = (planes.residual <= self.tolerance) & (cv2.dilate(broken, _square(_WINDOW)) == 0)
         # A car's door is flat too, but small once it is taken apart from the road under it.
@@ -51,18 +51,18 @@ class Surface(SmoothingConstraint):
         )
         return lying, upright
 
-    def measure(self, levels: np.ndarray) -> tuple[np.ndarray, relief.Planes, int]:
+    def measure(self, levels: np.ndarray) -> tuple[np.ndarray, Planes, int]:
         """Log depth padded to whole cells, the planes that fit it, and the cells' side."""
         cell, focal = scaled(_CELL, levels.shape), scaled(self.focal, levels.shape)
         rows, columns = (-length % cell for length in levels.shape)
         levels = cv2.copyMakeBorder(levels, 0, rows, 0, columns, cv2.BORDER_REPLICATE)
-        return levels, relief.Planes.fit(levels, cell, _WINDOW, focal), cell
+        return levels, Planes.fit(levels, cell, _WINDOW, focal), cell
 
     def field(self, mask: np.ndarray) -> SmoothField:
         cell = scaled(self.cell, mask.shape)
         return SmoothField(~mask if self.strict else mask, cell, far=self.strict)
 
-    def _large(self, cells: np.ndarray, planes: relief.Planes) -> np.ndarray:
+    def _large(self, cells: np.ndarray, planes: Planes) -> np.ndarray:
         count, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)
         large = _at_least(parts.ravel(), count, planes.area.ravel(), self.min_area)
         return large.reshape(parts.shape)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pydantic.dataclasses
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import parse_file
 from armory_clamp.classes import our_labels
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Objects
-from armory_clamp.settings import parse_file
 
 # Slots, since a file can hold millions of these.
 _entry = pydantic.dataclasses.dataclass(

@@ -10,13 +10,13 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import files_digest, read_array, read_rgb
+from armory_clamp._support.settings import Settings, parse_file
 from armory_clamp.classes import ClassMap, our_labels
 from armory_clamp.datasets.listing import annotations_hint, list_frames
 from armory_clamp.depth import FAR_METRES, HOW_TO_SCALE, Depth
-from armory_clamp.errors import InputError
-from armory_clamp.files import files_digest, read_array, read_rgb
 from armory_clamp.frame import CLASSES, Frame, Objects
-from armory_clamp.settings import Settings, parse_file
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from itertools import product
 from pathlib import Path
 from unicodedata import normalize
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import inside
 from armory_clamp.classes import ClassMap
 from armory_clamp.datasets.coco import LabelledImage, read_coco
-from armory_clamp.errors import InputError
-from armory_clamp.files import inside
 
 _IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
 

@@ -9,8 +9,8 @@ import zlib
 import cv2
 import numpy as np
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
 from armory_clamp.frame import PATCH_CLASS, Frame, mean_in_boxes
 from armory_clamp.site import PatchSite
 

@@ -11,12 +11,19 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from armory_clamp._support.downloads import ARMORY_BUCKET, unpacked
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import (
+    files_digest,
+    inside,
+    read_array,
+    read_json,
+    read_rgb,
+    reading,
+)
+from armory_clamp._support.settings import Settings
 from armory_clamp.depth import ChannelEncoding, Depth
-from armory_clamp.downloads import ARMORY_BUCKET, unpacked
-from armory_clamp.errors import InputError
-from armory_clamp.files import files_digest, inside, read_array, read_json, read_rgb, reading
 from armory_clamp.frame import PATCH_CLASS, Frame, Objects
-from armory_clamp.settings import Settings
 from armory_clamp.site import PatchSite
 
 ReleaseName = Literal["v1", "street", "overhead"]

@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.datasets import textures
 from armory_clamp.datasets.raster import Canvas
 from armory_clamp.depth import Depth
 from armory_clamp.frame import CLASSES, Frame, Objects
-from armory_clamp.settings import Settings
 from armory_clamp.site import PatchSite
 
 SPLITS = ("dev", "train")

@@ -13,21 +13,21 @@ import torch
 from art.defences.preprocessor.preprocessor import Preprocessor
 from art.estimators.estimator import BaseEstimator
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import decoded, encoded
+from armory_clamp._support.seeds import seeded
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.baselines import Baseline, OnRGB, Oracle
-from armory_clamp.constraints.calibration import Pictures
+from armory_clamp.constraints.calibration.calibrate import Pictures
 from armory_clamp.defenses import DistributionClamp, active_clamps
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.pixels import PixelsChanged, count_changes, count_differences
 from armory_clamp.evaluation.plan import AttackEntry, DefenseEntry
 from armory_clamp.evaluation.records import Patch, Record
 from armory_clamp.evaluation.study_results import CLEAN, NONE
-from armory_clamp.files import decoded, encoded
 from armory_clamp.frame import Frame
 from armory_clamp.models import dense
 from armory_clamp.models.chain import DefenseChain, Layout
 from armory_clamp.models.defended import with_defenses
-from armory_clamp.randomness import seeded
 
 
 @dataclass(frozen=True, eq=False)

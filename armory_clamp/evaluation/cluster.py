@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 from armory_clamp.evaluation.bench import Bench, Job
 from armory_clamp.evaluation.fingerprint import environment, local_packages_of
 from armory_clamp.evaluation.plan import RaySettings

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 import numpy as np
 from pydantic import Field
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.evaluation.trace import Trace
-from armory_clamp.settings import Settings
 
 _STILL_GAINING = 0.05  # of all that an attack gained, within its last quarter
 _NOISE = 0.1  # damage per frame

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from armory_clamp.components import Component
+from armory_clamp._support.components import Component
 from armory_clamp.depth import Depth
 
 _OURS = "armory_clamp"

@@ -7,13 +7,13 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat
 
-from armory_clamp.errors import InputError
-from armory_clamp.evaluation.metrics import Metrics
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import read_json, write_atomically
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import CLEAN, StudyResults
-from armory_clamp.files import read_json, write_atomically
-from armory_clamp.settings import Settings, parse
+from armory_clamp.metrics import Metrics
 
 FORMAT = "armory-clamp baseline"
 Figures = dict[str, dict[str, float]]

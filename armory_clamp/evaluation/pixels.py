@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.constraints.pipeline import Replacement, changed_pixels, differing
-from armory_clamp.settings import Settings
 
 ALL = "all"
 

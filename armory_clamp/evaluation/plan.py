@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from armory_clamp._support.components import Component
+from armory_clamp._support.settings import Settings, unknown_setting
 from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.threats import Threat
-from armory_clamp.components import Component
 from armory_clamp.evaluation.study_results import CLEAN, NONE, PaperRow
-from armory_clamp.settings import Settings, unknown_setting
 
 
 class DefenseEntry(Component):

@@ -8,10 +8,10 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import ConfigDict, Field, ValidationError
 
+from armory_clamp._support.files import decoded, encoded, write_atomically
+from armory_clamp._support.settings import Settings
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.evaluation.trace import Trace
-from armory_clamp.files import decoded, encoded, write_atomically
-from armory_clamp.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import read_json
+from armory_clamp._support.settings import parse
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import StudyResults
-from armory_clamp.files import read_json
-from armory_clamp.settings import parse
 
 
 def find_results(path: Path) -> Path:

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from armory_clamp import __version__
+from armory_clamp._support.settings import Settings
 from armory_clamp.constraints.pipeline import Replacement
-from armory_clamp.evaluation.metrics import FrameScore, Metrics, score_frame, summarise
 from armory_clamp.evaluation.pixels import PixelsChanged, count_changes, mean_changes
 from armory_clamp.frame import Objects
-from armory_clamp.settings import Settings
+from armory_clamp.metrics import FrameScore, Metrics, score_frame, summarise
 
 
 class Results(Settings):

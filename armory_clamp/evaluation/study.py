@@ -9,12 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 from art.estimators.estimator import BaseEstimator
 
+from armory_clamp._support.components import Component
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import decoded
+from armory_clamp._support.sampling import spread
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.attacks.universal import UniversalPatch
-from armory_clamp.components import Component
-from armory_clamp.constraints.suitability import Suitability
+from armory_clamp.constraints.calibration.suitability import Suitability
 from armory_clamp.defenses import DistributionClamp
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.bench import Bench, Job, build_defense
 from armory_clamp.evaluation.clock import Clock
 from armory_clamp.evaluation.diagnostics import diagnose
@@ -24,9 +26,7 @@ from armory_clamp.evaluation.records import Record, RecordStore
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Source, StudyResults
 from armory_clamp.evaluation.study_tally import StudyTally
 from armory_clamp.evaluation.workers import Workers
-from armory_clamp.files import decoded
 from armory_clamp.frame import Frame
-from armory_clamp.sampling import spread
 
 log = logging.getLogger(__name__)
 

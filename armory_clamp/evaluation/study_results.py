@@ -5,11 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from armory_clamp import __version__
+from armory_clamp._support.settings import Settings
 from armory_clamp.evaluation.course import Course
-from armory_clamp.evaluation.metrics import Metrics
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.evaluation.verdict import Interval, Verdict
-from armory_clamp.settings import Settings
+from armory_clamp.metrics import Metrics
 
 NONE = "none"  # the defense
 CLEAN = "clean"  # the attack

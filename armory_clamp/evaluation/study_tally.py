@@ -10,13 +10,13 @@ import numpy as np
 from armory_clamp.constraints import ColorAnomaly
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.evaluation.course import Courses
-from armory_clamp.evaluation.metrics import FrameScore, score_frame, summarise
 from armory_clamp.evaluation.pixels import ALL, PixelsChanged, mean_changes
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import Record
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Cell, DefenseSummary
 from armory_clamp.evaluation.verdict import Bootstrap, Verdict, judge, worst_attacks
 from armory_clamp.frame import Frame
+from armory_clamp.metrics import FrameScore, score_frame, summarise
 
 Place = tuple[str, str]  # a defense and an attack
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from armory_clamp.evaluation.metrics import FrameScore, Metrics, average_precisions, summarise
-from armory_clamp.settings import Settings
+from armory_clamp._support.settings import Settings
+from armory_clamp.metrics import FrameScore, Metrics, average_precisions, summarise
 
 Interval = tuple[float, float]
 POOLED = "each frame's worst"

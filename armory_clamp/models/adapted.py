@@ -8,11 +8,11 @@ from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 from art.estimators.object_detection.object_detector import ObjectDetectorMixin
 from pydantic import Field
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import Settings
 from armory_clamp.classes import ClassMap, check_class_map, our_labels
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Detections
 from armory_clamp.models.defended import value_range
-from armory_clamp.settings import Settings
 
 
 class Adaptation(Settings):

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from art.estimators.object_detection import PyTorchFasterRCNN
 
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.models.compact import compact_faster_rcnn
 from armory_clamp.models.weights import BUNDLED, load_weights
-from armory_clamp.settings import Settings, parse
 
 Loss = Literal["loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"]
 

@@ -9,12 +9,12 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.seeds import seeded
 from armory_clamp.defenses import DistributionClamp
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Detections
 from armory_clamp.models.adapted import AdaptedDetector, relabelled
 from armory_clamp.models.defended import plausible, value_range
-from armory_clamp.randomness import seeded
 
 
 @dataclass(frozen=True)

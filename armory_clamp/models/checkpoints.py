@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from armory_clamp.errors import InputError
-from armory_clamp.files import reading
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import reading
 
 
 def load_checkpoint(model: nn.Module, path: Path) -> None:

@@ -6,10 +6,10 @@ from art.estimators.estimator import BaseEstimator
 from art.estimators.object_detection import PyTorchObjectDetector
 from torch import Tensor
 
+from armory_clamp._support.seeds import seeded
 from armory_clamp.frame import Detections
 from armory_clamp.models.chain import Layout
 from armory_clamp.models.defended import with_defenses
-from armory_clamp.randomness import seeded
 
 
 def without_preprocessing(estimator: BaseEstimator) -> BaseEstimator:

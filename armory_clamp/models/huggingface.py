@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.classes import ClassMap
-from armory_clamp.errors import InputError
-from armory_clamp.imports import blaming
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
-from armory_clamp.settings import Settings, parse
 
 _MIN_SCORE = 0.05  # torchvision's
 

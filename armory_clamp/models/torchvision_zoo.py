@@ -8,12 +8,12 @@ from pydantic import Field
 from torchvision import models
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.settings import Settings, parse, unknown_setting
 from armory_clamp.classes import ClassMap
-from armory_clamp.errors import InputError
-from armory_clamp.imports import blaming
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.checkpoints import load_checkpoint
-from armory_clamp.settings import Settings, parse, unknown_setting
 
 COCO_CLASSES = models.detection.FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"]
 _ONE_STAGE_LOSSES = ("classification", "bbox_regression", "bbox_ctrness")

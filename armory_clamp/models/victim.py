@@ -12,7 +12,8 @@ from art.estimators.object_detection import PyTorchFasterRCNN, PyTorchObjectDete
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.seeds import child_seed
 from armory_clamp.frame import CLASSES, PATCH_CLASS, Detections
 from armory_clamp.models import dense
 from armory_clamp.models.adapted import AdaptedDetector, relabelled
@@ -23,7 +24,6 @@ from armory_clamp.models.windowed.losses import LOSSES, MarginLoss, TrainingLoss
 from armory_clamp.models.windowed.rcnn import Loss, WindowedRCNN
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.window import Box
-from armory_clamp.randomness import child_seed
 
 
 @dataclass(eq=False)

@@ -6,8 +6,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from armory_clamp.errors import InputError
-from armory_clamp.files import reading, write_atomically
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import reading, write_atomically
 
 BUNDLED = Path(__file__).with_name("compact.safetensors")
 _FORMAT = {"format": "armory-clamp compact detector", "version": "1"}

@@ -12,10 +12,10 @@ from armory.logs import log
 from armory.scenarios.scenario import Scenario
 from armory.utils import json_utils
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import write_atomically
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import StudyResults
-from armory_clamp.files import write_atomically
 from armory_clamp.report.evaluation_tables import extent
 from armory_clamp.report.page import Run, write_report
 

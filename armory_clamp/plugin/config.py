@@ -5,10 +5,10 @@ from typing import Any
 
 from armory import paths
 
-from armory_clamp.components import Component
-from armory_clamp.errors import InputError
+from armory_clamp._support.components import Component
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import unknown_setting
 from armory_clamp.models.weights import BUNDLED
-from armory_clamp.settings import unknown_setting
 
 Config = dict[str, Any]
 

@@ -12,14 +12,14 @@ from armory import paths
 from armory.data.datasets import ArmoryDataGenerator
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.classes import check_class_map
 from armory_clamp.datasets import FolderSettings, FrameFolder, SyntheticStreets
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.datasets.releases import ReleaseFrames, ReleaseSettings, open_release
 from armory_clamp.datasets.synthetic import SPLITS, StreetSettings
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
-from armory_clamp.settings import Settings, parse
 
 DEFAULT_SPLIT = "dev"  # what Armory's CARLA scenario asks for when a config names none
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from armory.utils import config_loading
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.settings import parse
 from armory_clamp.datasets import FolderSettings, FrameFolder
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.study import Frames
 from armory_clamp.frame import Frame, Objects
-from armory_clamp.imports import blaming
 from armory_clamp.plugin.config import Config
 from armory_clamp.plugin.datasets import DEFAULT_SPLIT, FrameBatches, Source
-from armory_clamp.settings import parse
 from armory_clamp.site import PatchSite
 
 

@@ -11,16 +11,16 @@ from art.estimators.object_detection import PyTorchFasterRCNN
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from armory_clamp.components import Component
+from armory_clamp._support.components import Component
+from armory_clamp._support.downloads import ARMORY_BUCKET, download
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import Settings, parse
 from armory_clamp.datasets.releases import ReleaseName
-from armory_clamp.downloads import ARMORY_BUCKET, download
-from armory_clamp.errors import InputError
 from armory_clamp.frame import CLASSES
 from armory_clamp.models import huggingface, torchvision_zoo
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.bundled import bundled_detector
 from armory_clamp.models.checkpoints import load_checkpoint
-from armory_clamp.settings import Settings, parse
 
 Kwargs = dict[str, Any]
 

@@ -12,18 +12,18 @@ from armory.logs import log
 from armory.scenarios.carla_object_detection import CarlaObjectDetectionTask
 from armory.scenarios.object_detection import ObjectDetectionTask
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.settings import unknown_setting
 from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.constraints.suitability import Suitability
+from armory_clamp.constraints.calibration.suitability import Suitability
 from armory_clamp.defenses import active_clamps
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.results import Tally
-from armory_clamp.imports import blaming
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import folders_to_fit_on, frame_of, frames_to_fit_on
 from armory_clamp.plugin.logs import join_armorys_log
-from armory_clamp.settings import unknown_setting
 from armory_clamp.site import PatchSite
 
 

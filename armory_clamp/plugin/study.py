@@ -7,23 +7,23 @@ from armory import paths
 from armory.instrument import del_globals
 from armory.utils import config_loading
 
+from armory_clamp._support.components import Component
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.seeds import seeded
+from armory_clamp._support.settings import parse
 from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.components import Component
-from armory_clamp.errors import InputError
 from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import RecordStore
 from armory_clamp.evaluation.study import StudyRun
 from armory_clamp.evaluation.study_results import StudyResults
 from armory_clamp.evaluation.workers import PlainLoop
-from armory_clamp.imports import blaming
 from armory_clamp.plugin import config as configs
 from armory_clamp.plugin.base import FLAGS, CarefulScenario, one_line_errors
 from armory_clamp.plugin.frames import folders_to_fit_on, frames_to_fit_on, scored_frames
 from armory_clamp.plugin.logs import join_armorys_log
-from armory_clamp.randomness import seeded
 from armory_clamp.report.pictures import save_pictures
-from armory_clamp.settings import parse
 
 
 class Study(CarefulScenario):

@@ -1,8 +1,8 @@
 """The tables of one evaluation, and the parts that a study's tables share with them."""
 
-from armory_clamp.evaluation.metrics import Metrics
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import StudyResults
+from armory_clamp.metrics import Metrics
 from armory_clamp.report.table import Table, figure
 
 METRICS = {

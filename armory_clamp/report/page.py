@@ -7,10 +7,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import inside, write_atomically
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import Picture, StudyResults
-from armory_clamp.files import inside, write_atomically
 from armory_clamp.report.charts import charts
 from armory_clamp.report.evaluation_tables import evaluation_tables, extent
 from armory_clamp.report.headlines import headlines

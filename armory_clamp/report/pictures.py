@@ -7,12 +7,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from armory_clamp.evaluation.metrics import CONFIDENT
+from armory_clamp._support.files import encoded, write_atomically, write_png
 from armory_clamp.evaluation.records import Record
 from armory_clamp.evaluation.study import StudyRun
 from armory_clamp.evaluation.study_results import CLEAN, NONE, Example, Picture, StudyResults
-from armory_clamp.files import encoded, write_atomically, write_png
 from armory_clamp.frame import Objects
+from armory_clamp.metrics import CONFIDENT
 
 # These three bound the report's size, however many frames there are.
 _MOST_EXAMPLES = 12

@@ -13,8 +13,8 @@ from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.threats import Threat
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.depth import Depth
-from armory_clamp.evaluation.metrics import score_frame
 from armory_clamp.frame import Frame
+from armory_clamp.metrics import score_frame
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
 from tests.helpers import square

@@ -8,12 +8,12 @@ from art.attacks import EvasionAttack
 from art.defences.preprocessor import JpegCompression
 from art.estimators.object_detection import PyTorchFasterRCNN
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.attacks import ClampingAdaptivePatch, GrayscaleSegmentedPatch, RobustDPatch
 from armory_clamp.constraints import DCT
 from armory_clamp.defenses import DCTConstraint, DistributionClamp, defend
-from armory_clamp.errors import InputError
-from armory_clamp.evaluation.metrics import score_frame
 from armory_clamp.frame import Objects
+from armory_clamp.metrics import score_frame
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
 from tests.helpers import square

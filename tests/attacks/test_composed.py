@@ -10,8 +10,8 @@ from armory_clamp.attacks.threats import Threat
 from armory_clamp.constraints import DCT
 from armory_clamp.defenses import DCTConstraint, DistributionClamp
 from armory_clamp.depth import Depth
-from armory_clamp.evaluation.metrics import score_frame
 from armory_clamp.frame import Frame, Objects
+from armory_clamp.metrics import score_frame
 from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
 from tests.helpers import pack, square

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from armory_clamp._support.files import read_array, read_rgb
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly
-from armory_clamp.constraints.calibration import calibrate
+from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.constraints.color import Palette
 from armory_clamp.constraints.pipeline import changed_pixels, clamp
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.depth import Depth
-from armory_clamp.files import read_array, read_rgb
 from tests.helpers import with_noise
 from tests.reference import paper
 

@@ -8,17 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from armory_clamp.constraints import DCT, Boxes, Constraint, Surface, Texture, fitting
-from armory_clamp.constraints.calibration import calibrate
+from armory_clamp._support.errors import InputError
+from armory_clamp.constraints import DCT, Boxes, Constraint, Surface, Texture
+from armory_clamp.constraints.calibration import fitting
+from armory_clamp.constraints.calibration.calibrate import calibrate
+from armory_clamp.constraints.calibration.suitability import Suitability
 from armory_clamp.constraints.pipeline import clamp
-from armory_clamp.constraints.relief import Planes
+from armory_clamp.constraints.planes import Planes
 from armory_clamp.constraints.smoothing import SmoothField
-from armory_clamp.constraints.suitability import Suitability
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from armory_clamp.defenses import DistributionClamp, defend
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
 from armory_clamp.models.defended import with_defenses
 from tests.helpers import pack, with_noise, write_coco
 from tests.reference import default

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from armory_clamp.constraints import calibration
+from armory_clamp._support.errors import InputError
+from armory_clamp.constraints.calibration import calibrate as calibration
+from armory_clamp.constraints.calibration.selection import select_profile
 from armory_clamp.constraints.profile import Profile
-from armory_clamp.constraints.selection import select_profile
-from armory_clamp.errors import InputError
 
 
 def test_a_profile_survives_saving(profile, tmp_path):

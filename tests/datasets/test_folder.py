@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.datasets import FolderSettings, FrameFolder
-from armory_clamp.errors import InputError
 from tests.helpers import pack, square, write_coco
 
 

@@ -5,10 +5,10 @@ import cv2
 import numpy as np
 import pytest
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.depth import Depth
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame, Objects
 
 BLANK = Frame("blank", np.zeros((300, 400, 3), np.uint8))

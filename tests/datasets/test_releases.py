@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.datasets.releases import ARCHIVES, ReleaseSettings, open_release
-from armory_clamp.errors import InputError
 from tests.replicas import served
 
 INSTALLED = Path(find_spec("armory").origin).parent

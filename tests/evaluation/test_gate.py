@@ -3,8 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.cli import app
-from armory_clamp.errors import InputError
 
 
 def cell(defense, attack, mean_ap, pixels=0):

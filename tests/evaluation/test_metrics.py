@@ -7,9 +7,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from armory_clamp.constraints.pipeline import Replacement
-from armory_clamp.evaluation.metrics import score_frame, summarise
 from armory_clamp.evaluation.pixels import count_changes
 from armory_clamp.frame import CLASSES, Objects
+from armory_clamp.metrics import score_frame, summarise
 
 BOX = [10, 10, 50, 50]
 

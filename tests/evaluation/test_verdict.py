@@ -3,11 +3,11 @@ import pytest
 
 from armory_clamp.evaluation.course import Course
 from armory_clamp.evaluation.diagnostics import diagnose
-from armory_clamp.evaluation.metrics import average_precisions, score_frame, summarise
 from armory_clamp.evaluation.plan import AttackEntry
 from armory_clamp.evaluation.study_results import AttackSummary, Cell
 from armory_clamp.evaluation.verdict import POOLED, Bootstrap, judge
 from armory_clamp.frame import Objects
+from armory_clamp.metrics import average_precisions, score_frame, summarise
 
 
 def scored(true, *false):

@@ -5,10 +5,10 @@ from art.estimators.object_detection import PyTorchFasterRCNN
 from safetensors.torch import save_file
 from torchvision import models
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.attacks import RobustDPatch
 from armory_clamp.defenses import defend
-from armory_clamp.errors import InputError
-from armory_clamp.evaluation.metrics import score_frame
+from armory_clamp.metrics import score_frame
 from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.bundled import bundled_detector
 from armory_clamp.models.torchvision_zoo import torchvision_detector

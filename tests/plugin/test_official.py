@@ -9,7 +9,7 @@ import pytest
 import torch
 from armory.baseline_models.pytorch import carla_multimodality_object_detection_frcnn as two_stream
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 from armory_clamp.plugin import official_detector
 from tests.plugin.conftest import CONFIGS, armory_run
 from tests.replicas import served

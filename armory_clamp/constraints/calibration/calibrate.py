@@ -10,15 +10,16 @@ from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
-from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface, fitting
-from armory_clamp.constraints.fitting import Budget
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.sampling import spread
+from armory_clamp._support.settings import parse
+from armory_clamp._support.threads import ordered_map
+from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface
+from armory_clamp.constraints.calibration import fitting
+from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
-from armory_clamp.sampling import spread
-from armory_clamp.settings import parse
-from armory_clamp.threads import ordered_map
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def cached_profile(
     """`calibrate`, done once for the same frames, settings and code."""
     folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "armory-clamp")
     key = hashlib.sha256(repr((recipe, [source.rgb_digest() for source in sources])).encode())
-    for file in sorted(Path(__file__).parent.glob("*.py")):
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         key.update(file.read_bytes())
     for _, beside in _sampled(sources, _beside_rgb) if recipe in _FITTED else ():
         key.update(beside)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pooch
 
-from armory_clamp.errors import InputError
-from armory_clamp.files import inside, reading
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import inside, reading
 
 log = logging.getLogger(__name__)
 

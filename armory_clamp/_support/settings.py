@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from armory_clamp.errors import InputError
-from armory_clamp.files import read_json
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import read_json
 
 T = TypeVar("T")
 

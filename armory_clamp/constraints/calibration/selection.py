@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import find
+from armory_clamp._support.settings import parse
 from armory_clamp.constraints import AnyConstraint, Constraint
-from armory_clamp.constraints.calibration import PAPER, Pictures, Preset, cached_profile
+from armory_clamp.constraints.calibration.calibrate import PAPER, Pictures, Preset, cached_profile
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
-from armory_clamp.errors import InputError
-from armory_clamp.imports import find
-from armory_clamp.settings import parse
 
 Choice = str | Mapping[str, Any] | Constraint
 FitOn = str | Path | Sequence[str | Path | Pictures]

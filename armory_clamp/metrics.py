@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from armory_clamp._support.settings import Settings
 from armory_clamp.frame import CLASSES, Objects
-from armory_clamp.settings import Settings
 
 IOU = 0.5
 CONFIDENT = 0.5

@@ -8,10 +8,11 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from armory_clamp.constraints import DCT, AnyConstraint, Boxes, Surface, Texture, relief
+from armory_clamp._support.settings import Settings
+from armory_clamp.constraints import DCT, AnyConstraint, Boxes, Surface, Texture
 from armory_clamp.constraints.boxes import Measures
+from armory_clamp.constraints.planes import despeckled, known, steps
 from armory_clamp.frame import CLASSES, Frame
-from armory_clamp.settings import Settings
 
 # From the most protective setting to the least. Under 300, JPEG frames would mislead.
 _ENERGIES = (300 * 1.12 ** np.arange(40)).round()
@@ -46,13 +47,13 @@ def depth_noise(frame: Frame) -> tuple[float, float] | None:
     """
     if frame.depth is None:
         return None
-    levels, planes, cell = Surface().measure(relief.despeckled(frame.depth))
-    known = relief.known(levels)
-    if not known[::cell, ::cell].any():
+    levels, planes, cell = Surface().measure(despeckled(frame.depth))
+    measured = known(levels)
+    if not measured[::cell, ::cell].any():
         return np.nan, np.nan
     return (
-        float(np.quantile(planes.residual[known[::cell, ::cell]], 0.2)),
-        float(np.quantile(relief.steps(levels)[known], 0.5)),
+        float(np.quantile(planes.residual[measured[::cell, ::cell]], 0.2)),
+        float(np.quantile(steps(levels)[measured], 0.5)),
     )
 
 

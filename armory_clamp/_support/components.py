@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
-from armory_clamp.imports import blaming, find
-from armory_clamp.randomness import seeded
-from armory_clamp.settings import Settings
+from armory_clamp._support.imports import blaming, find
+from armory_clamp._support.seeds import seeded
+from armory_clamp._support.settings import Settings
 
 
 class Component(Settings):

@@ -1,9 +1,9 @@
 """Whether a profile may be scored on some frames, and whether it suits them."""
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.constraints import Boxes, Surface
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
-from armory_clamp.errors import InputError
 from armory_clamp.frame import Frame
 
 _SAMPLE = 16

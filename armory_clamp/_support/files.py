@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from armory_clamp.errors import InputError
+from armory_clamp._support.errors import InputError
 
 MAX_PIXELS = 64_000_000
 MAX_BYTES = 1_000_000_000

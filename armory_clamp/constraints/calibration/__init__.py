@@ -1,0 +1,1 @@
+"""Fitting constraints to clean frames, and telling whether a fit suits other frames."""
