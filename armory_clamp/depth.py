@@ -1,6 +1,6 @@
 """CARLA's depth encodings, and conversions between them and metres."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
@@ -91,6 +91,15 @@ class Depth:
         if self.values.ndim == 3:
             return self.values
         return np.repeat(self.log_grey()[..., None], 3, axis=2)
+
+    def with_channels(self, channels: np.ndarray) -> "Depth":
+        """The depth that HxWx3 `channels` show. Where they are unchanged, it keeps its values."""
+        changed = (channels != self.channels()).any(axis=2)
+        if not changed.any():
+            return self
+        if self.encoding != "metres":
+            return replace(self, values=np.ascontiguousarray(channels))
+        return replace(self, values=np.where(changed, Depth(channels, "log").metres(), self.values))
 
     def limits(self, metres: float) -> tuple["Depth", "Depth"]:
         """The nearest and farthest depth within `metres` of this that its encoding can hold."""

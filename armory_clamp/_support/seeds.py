@@ -12,13 +12,22 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed Python, NumPy and torch, and put their states back afterwards."""
-    with _ONE_AT_A_TIME, torch.random.fork_rng(range(torch.cuda.device_count())):
+def seeded(seed: int, needed: bool = True) -> Iterator[None]:
+    """Seed Python, NumPy and torch, and put their states back afterwards.
+
+    The generators are shared, so threads take turns here, unless it is not `needed`.
+    """
+    if not needed:
+        yield
+        return
+    # A GPU that is not in use is left alone: its driver may be too old to start.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with _ONE_AT_A_TIME, torch.random.fork_rng(gpus):
         pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
         random.seed(seed)
         np.random.seed(seed)  # noqa: NPY002
-        torch.manual_seed(seed)
+        for generator in (torch.default_generator, *torch.cuda.default_generators[: len(gpus)]):
+            generator.manual_seed(seed)
         try:
             yield
         finally:

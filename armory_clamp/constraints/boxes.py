@@ -1,19 +1,20 @@
 """The box constraint: drop detections that depth contradicts."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat
 
+from armory_clamp.classes import find_label
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.planes import despeckled
 from armory_clamp.constraints.smoothing import scaled
 from armory_clamp.constraints.surface import Surface
 from armory_clamp.depth import Depth
-from armory_clamp.frame import CLASSES, mean_in_boxes
+from armory_clamp.frame import mean_in_boxes
 
-ClassName = Literal["pedestrian", "vehicle", "traffic_light"]
 _UPRIGHT = 0.6  # what a standing surface counts for, since the side of a bus is one
 _SLACK = 0.15  # of a box's size, by which it may miss its object's outline
 
@@ -25,21 +26,25 @@ class Boxes(Constraint):
     surface: Surface = Surface()
     max_surface: float = Field(default=0.55, ge=0, le=1)
     min_outline: float = Field(default=0.2, ge=0, le=1)
-    sizes: dict[ClassName, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
+    sizes: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
         return np.zeros(rgb.shape[:2], bool)
 
-    def keeps(self, boxes: np.ndarray, labels: np.ndarray | None, depth: Depth) -> np.ndarray:
-        """For each box, whether it may be real. Without `labels`, sizes go unchecked."""
+    def keeps(self, boxes: np.ndarray, names: Sequence[str], depth: Depth) -> np.ndarray:
+        """For each of Nx4 boxes with these class names, whether it may be a real object."""
         seen = Measures.of(boxes, depth, self.surface)
-        least, most = np.zeros(len(boxes)), np.full(len(boxes), np.inf)
-        if labels is not None:
-            limits = {CLASSES[name]: limit for name, limit in self.sizes.items()}
-            least, most = np.reshape([limits.get(each, (0, np.inf)) for each in labels], (-1, 2)).T
+        limits = {name: self._size_limits(name) for name in set(names)}
+        least, most = np.reshape([limits[name] for name in names], (-1, 2)).T
         fits = (seen.far_size >= least) & (seen.near_size <= most)
         solid = (seen.on_surface <= self.max_surface) & (seen.outline >= self.min_outline)
         return ~seen.has_depth | (fits & solid)
+
+    def _size_limits(self, name: str) -> tuple[float, float]:
+        """Those of the class, or of one that it belongs to. Any size suits a class without."""
+        fitted = dict(enumerate(self.sizes))
+        label = find_label(name, fitted)
+        return (0, np.inf) if label is None else self.sizes[fitted[label]]
 
 
 class Measures(NamedTuple):

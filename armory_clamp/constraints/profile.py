@@ -9,12 +9,13 @@ from pydantic import Field, PositiveInt, model_validator
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import read_json, write_atomically
 from armory_clamp._support.settings import Settings, parse
+from armory_clamp.classes import CARLA
 from armory_clamp.constraints import AnyConstraint, ColorAnomaly
 from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.statistics import Statistics
 
 FORMAT = "armory-clamp profile"
-VERSION = 2
+VERSION = 3
 
 Constraints = tuple[Annotated[AnyConstraint, Field(discriminator="kind")], ...]
 
@@ -30,8 +31,11 @@ class FittedOn(Settings):
 
 
 class Profile(Settings):
+    """Constraints in order, and the `classes` and frames that they were fitted on."""
+
     format: Literal["armory-clamp profile"] = "armory-clamp profile"
-    version: Literal[2] = 2
+    version: Literal[3] = 3
+    classes: tuple[str, ...] = ()
     fitted_on: tuple[FittedOn, ...] = ()
     constraints: Constraints = Field(min_length=1)
     budget: Budget | None = None
@@ -49,12 +53,14 @@ class Profile(Settings):
         stored = read_json(path)
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise InputError(f"{path}: not a profile; `armory-clamp calibrate` writes one")
-        if stored.get("version") not in (1, VERSION):
+        if stored.get("version") not in range(1, VERSION + 1):
             raise InputError(
                 f"{path}: profile version {stored.get('version')!r}, "
                 f"but this release reads up to {VERSION}"
             )
-        return parse(cls, stored | {"version": VERSION}, path)  # version 2 only added keys
+        if stored["version"] < 3:
+            stored["classes"] = list(CARLA.values())  # the only ones that there were
+        return parse(cls, stored | {"version": VERSION}, path)
 
     def save(self, path: str | Path) -> None:
         if foreign := [c.kind for c in self.constraints if type(c) not in get_args(AnyConstraint)]:

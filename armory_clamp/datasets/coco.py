@@ -1,7 +1,6 @@
 """COCO annotations, with categories mapped to the three classes by name."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pydantic.dataclasses
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import parse_file
-from armory_clamp.classes import our_labels
+from armory_clamp.classes import ClassMap, number_categories
 from armory_clamp.frame import Objects
 
 # Slots, since a file can hold millions of these.
@@ -55,12 +54,10 @@ class LabelledImage:
     crowds: Objects
 
 
-def read_coco(
-    path: Path, class_map: Mapping[str, str | None]
-) -> tuple[list[LabelledImage], list[str]]:
+def read_coco(path: Path, class_map: ClassMap) -> tuple[list[LabelledImage], list[str]]:
     """A COCO file's images in order, and the names of its categories."""
     coco = parse_file(_CocoFile, path)
-    known = our_labels((category.name for category in coco.categories), class_map)
+    _, known = number_categories((category.name for category in coco.categories), class_map)
     labels = {category.id: known.get(category.name) for category in coco.categories}
     image_ids = {image.id for image in coco.images}
     if len(image_ids) < len(coco.images):

@@ -13,15 +13,13 @@ from pydantic import Field, PositiveFloat, model_validator
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import files_digest, read_array, read_rgb
 from armory_clamp._support.settings import Settings, parse_file
-from armory_clamp.classes import ClassMap, our_labels
+from armory_clamp.classes import ClassMap, number_categories
 from armory_clamp.datasets.listing import annotations_hint, list_frames
 from armory_clamp.depth import FAR_METRES, HOW_TO_SCALE, Depth
-from armory_clamp.frame import CLASSES, Frame, Objects
+from armory_clamp.frame import Frame, Objects
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
-
-_HOW_TO_MAP = "map them with `--class-map NAME=CLASS`, or with `class_map` in a config"
 
 
 class FolderSettings(Settings):
@@ -54,6 +52,7 @@ class FrameFolder:
         named = self._root if self.path.name == "annotations.json" else self.path
         self.name = "/".join(named.resolve().parts[-2:])
         self.categories = self._listing.categories
+        self.classes = number_categories(self.categories, self.settings.class_map)[0]
         self._announced: set[str] = set()
         self._placements_file = self.settings.placements or self._root / "placements.json"
         self._placements = self._read_placements()
@@ -79,7 +78,7 @@ class FrameFolder:
             crowds = _clipped(labels.crowds, width, height)
         depth = self._read_depth(self._root / entry.depth, (height, width)) if entry.depth else None
         site = self._site(entry.name, height, width)
-        return Frame(entry.name, rgb, depth, objects, crowds, site, self.scene(index))
+        return Frame(entry.name, rgb, depth, objects, crowds, site, self.scene(index), self.classes)
 
     def scene(self, index: int) -> str:
         return self.settings.view_pattern.sub("", self._entries[index].name)
@@ -103,18 +102,11 @@ class FrameFolder:
                 f"{self.path}: has no annotations.json, and this needs COCO labels"
                 + annotations_hint(self.path)
             )
-        if (unmapped := self._unmapped()) and not any(self.class_counts().values()):
-            raise InputError(f"{unmapped}, which leaves no object; {_HOW_TO_MAP}")
-        self.warn_of_unmapped()
-
-    def warn_of_unmapped(self) -> None:
-        if unmapped := self._unmapped():
-            log.warning("%s and are ignored; %s", unmapped, _HOW_TO_MAP)
 
     def class_counts(self) -> dict[str, int]:
         listed = [entry.labels.objects.labels for entry in self._entries if entry.labels]
-        counts = np.bincount(np.concatenate([[0], *listed]), minlength=len(CLASSES) + 1)
-        return {name: int(counts[label]) for name, label in CLASSES.items()}
+        counts = np.bincount(np.concatenate([[0], *listed]), minlength=len(self.classes) + 1)
+        return {name: int(counts[label]) for label, name in self.classes.items()}
 
     def names(self) -> list[str]:
         return [entry.name for entry in self._entries]
@@ -132,11 +124,6 @@ class FrameFolder:
         yield from (self._root / file for e in self._entries for file in (e.rgb, e.depth) if file)
         masks = (placement.mask for placement in self._placements.values())
         yield from (self._placements_file.parent / mask for mask in masks if mask)
-
-    def _unmapped(self) -> str:
-        known = our_labels(self.categories, self.settings.class_map)
-        names = [name for name in self.categories if name not in known]
-        return f"{self._listing.annotations}: the categories {names} map to no class" * bool(names)
 
     def _read_depth(self, path: Path, shape: tuple[int, int]) -> Depth:
         values = read_array(path)

@@ -11,7 +11,7 @@ import numpy as np
 
 from armory_clamp._support.errors import InputError
 from armory_clamp.depth import Depth
-from armory_clamp.frame import PATCH_CLASS, Frame, mean_in_boxes
+from armory_clamp.frame import Frame, mean_in_boxes
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,7 @@ def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
 
 def object_pixels(frame: Frame) -> np.ndarray:
     """HxW bool: what the boxes of objects and crowds cover."""
-    boxes = np.vstack(
-        [frame.objects.boxes[frame.objects.labels != PATCH_CLASS], frame.crowds.boxes]
-    )
+    boxes = np.vstack([frame.objects.boxes, frame.crowds.boxes])
     covered = np.zeros(frame.rgb.shape[:2], bool)
     for x1, y1, x2, y2 in np.hstack([np.floor(boxes[:, :2]), np.ceil(boxes[:, 2:])]).astype(int):
         covered[y1:y2, x1:x2] = True

@@ -22,12 +22,15 @@ from armory_clamp._support.files import (
     reading,
 )
 from armory_clamp._support.settings import Settings
+from armory_clamp.classes import CARLA
 from armory_clamp.depth import ChannelEncoding, Depth
-from armory_clamp.frame import PATCH_CLASS, Frame, Objects
+from armory_clamp.frame import Frame, Objects
 from armory_clamp.site import PatchSite
 
 ReleaseName = Literal["v1", "street", "overhead"]
 Annotation = dict[str, Any]
+
+PATCH_CLASS = 4  # the releases label the green screen itself, which is no class of theirs
 
 
 class ArchiveSource(Settings):
@@ -47,6 +50,7 @@ class ReleaseSettings(Settings):
 class ReleaseFrames(ABC):
     """One split in the folder `root`, in the order of its file names."""
 
+    classes = CARLA
     annotations: ClassVar[str] = "kwcoco_annotations.json"
     depth_encoding: ClassVar[ChannelEncoding] = "auto"
     boxes_have_sizes: ClassVar[bool] = True

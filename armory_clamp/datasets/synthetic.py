@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from armory_clamp._support.settings import Settings
+from armory_clamp.classes import CARLA
 from armory_clamp.datasets import textures
 from armory_clamp.datasets.raster import Canvas
 from armory_clamp.depth import Depth
-from armory_clamp.frame import CLASSES, Frame, Objects
+from armory_clamp.frame import Frame, Objects
 from armory_clamp.site import PatchSite
 
 SPLITS = ("dev", "train")
@@ -20,6 +21,7 @@ _MIN_OBJECT_PIXELS = 60
 _STREET_METRES = 150.0
 _HALF_WIDTH = 11.0  # from the centre line to the house fronts
 _KERB = 6.5
+_LABELS = {name: label for label, name in CARLA.items()}
 
 
 class StreetSettings(Settings):
@@ -31,6 +33,8 @@ class StreetSettings(Settings):
 
 class SyntheticStreets:
     """Frame `i` depends on the seed, the split and `i` alone. The splits share no scene."""
+
+    classes = CARLA
 
     def __init__(self, settings: StreetSettings | None = None, split: str = "dev") -> None:
         self.settings = settings or StreetSettings()
@@ -92,7 +96,7 @@ class _Street:
         return Frame(name, rgb, depth, Objects.of(boxes, labels), site=site)
 
     def _new_object(self, name: str) -> int:
-        self.labels.append(CLASSES[name])
+        self.labels.append(_LABELS[name])
         return len(self.labels)
 
     def _stand(

@@ -14,8 +14,8 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
+from armory_clamp.classes import CARLA, Classes
 from armory_clamp.depth import Depth
-from armory_clamp.frame import CLASSES
 
 _STAGE_CHANNELS = (64, 128, 256)
 _PYRAMID_CHANNELS = 64
@@ -103,7 +103,9 @@ def _log_depth(image: Tensor) -> Tensor:
     return torch.from_numpy(depth.log_grey()).to(image)[None] / 255
 
 
-def compact_faster_rcnn(use_depth: bool, **head_settings: Any) -> FasterRCNN:
+def compact_faster_rcnn(
+    use_depth: bool, classes: Classes = CARLA, **head_settings: Any
+) -> FasterRCNN:
     """An untrained detector. `head_settings` override torchvision's `FasterRCNN` arguments."""
     settings = {
         "rpn_pre_nms_top_n_test": 300,
@@ -120,8 +122,8 @@ def compact_faster_rcnn(use_depth: bool, **head_settings: Any) -> FasterRCNN:
         rpn_anchor_generator=AnchorGenerator(sizes, ((0.6, 1.3, 2.6),) * len(sizes)),
         box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 7, 2, canonical_scale=128),
         box_head=TwoMLPHead(_PYRAMID_CHANNELS * 7 * 7, _HEAD_FEATURES),
-        box_predictor=FastRCNNPredictor(_HEAD_FEATURES, len(CLASSES) + 1),
+        box_predictor=FastRCNNPredictor(_HEAD_FEATURES, max(classes) + 1),
         **settings | head_settings,
     )
-    model.transform = NativeSize(use_depth)
+    model.transform, model.classes = NativeSize(use_depth), dict(classes)
     return model

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.sampling import spread
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
+from armory_clamp.classes import pooled_classes
 from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface
 from armory_clamp.constraints.calibration import fitting
 from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
+from armory_clamp.datasets.base import Relabelled, Source
 from armory_clamp.frame import Frame
 
 log = logging.getLogger(__name__)
@@ -32,24 +34,15 @@ _SAMPLE = 48  # frames of each source that thresholds are chosen on
 _HELD_BACK = 4  # the last of this many equal parts, since neighbouring frames are alike
 
 
-class Pictures(Protocol):
-    """What calibration needs of a dataset."""
-
-    @property
-    def name(self) -> str: ...
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> Frame: ...
-    def rgb(self, index: int) -> np.ndarray: ...
-    def rgb_digest(self) -> str: ...
-
-
 def calibrate(
-    sources: Sequence[Pictures],
+    sources: Sequence[Source],
     recipe: Preset | Sequence[AnyConstraint] = "default",
     budget: Budget | None = None,
     on_frame: Callable[[], None] = lambda: None,
 ) -> Profile:
     """A preset's profile or, for given constraints, theirs with its palette filled in."""
+    classes = pooled_classes([source.classes for source in sources])
+    sources = [Relabelled(source, classes) for source in sources]
     budget = (budget or Budget()) if recipe in _FITTED else None
     if budget:
         recipe = _chosen(sources, budget, strict=recipe == "strict")
@@ -58,7 +51,7 @@ def calibrate(
     totals, fitted_on = {c.bins: np.zeros(c.bins**3, np.int64) for c in colours}, []
     for source in sources:
 
-        def count(index: int, source: Pictures = source) -> tuple[str, dict[int, np.ndarray]]:
+        def count(index: int, source: Source = source) -> tuple[str, dict[int, np.ndarray]]:
             rgb = source.rgb(index)
             return picture_id(rgb), {colour.bins: colour.count(rgb) for colour in colours}
 
@@ -76,19 +69,20 @@ def calibrate(
         if "palette" in settings:
             total = totals[settings["bins"]].tolist()
             settings["palette"] = {"frames": sum(map(len, sources)), "pixels": total}
-    stored = {"constraints": fitted, "fitted_on": fitted_on, "budget": budget}
+    stored: dict[str, object] = {"constraints": fitted, "fitted_on": fitted_on, "budget": budget}
+    stored["classes"] = list(classes.values())
     profile = parse(Profile, stored, "calibration")
     work = partial(Statistics.of, profile.constraints)
     seen = [each for _, each in _sampled(sources, work, rgb_only=not budget)]
     return profile.model_copy(update={"statistics": Statistics.mean(seen)})
 
 
-def cached_profile(
-    sources: Sequence[Pictures], recipe: Preset | Sequence[AnyConstraint]
-) -> Profile:
+def cached_profile(sources: Sequence[Source], recipe: Preset | Sequence[AnyConstraint]) -> Profile:
     """`calibrate`, done once for the same frames, settings and code."""
     folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "armory-clamp")
-    key = hashlib.sha256(repr((recipe, [source.rgb_digest() for source in sources])).encode())
+    key = hashlib.sha256(
+        repr((recipe, [(each.rgb_digest(), each.classes) for each in sources])).encode()
+    )
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         key.update(file.read_bytes())
     for _, beside in _sampled(sources, _beside_rgb) if recipe in _FITTED else ():
@@ -104,7 +98,7 @@ def cached_profile(
     return profile
 
 
-def _chosen(sources: Sequence[Pictures], budget: Budget, strict: bool) -> list[AnyConstraint]:
+def _chosen(sources: Sequence[Source], budget: Budget, strict: bool) -> list[AnyConstraint]:
     noises = [noise for _, noise in _sampled(sources, fitting.depth_noise) if noise]
     if strict and not noises:
         raise InputError("the preset 'strict' needs frames with depth")
@@ -121,12 +115,12 @@ def _chosen(sources: Sequence[Pictures], budget: Budget, strict: bool) -> list[A
 
 
 def _sampled(
-    sources: Sequence[Pictures], work: Callable[[Frame], Result], rgb_only: bool = False
+    sources: Sequence[Source], work: Callable[[Frame], Result], rgb_only: bool = False
 ) -> Iterator[tuple[bool, Result]]:
     """For frames spread over each source: whether it is held back, and what `work` makes of it."""
     for source in sources:
 
-        def one(index: int, source: Pictures = source) -> Result:
+        def one(index: int, source: Source = source) -> Result:
             return work(Frame("", source.rgb(index)) if rgb_only else source[index])
 
         indices = spread(len(source), _SAMPLE)

@@ -12,7 +12,7 @@ from armory_clamp._support.settings import Settings
 from armory_clamp.constraints import DCT, AnyConstraint, Boxes, Surface, Texture
 from armory_clamp.constraints.boxes import Measures
 from armory_clamp.constraints.planes import despeckled, known, steps
-from armory_clamp.frame import CLASSES, Frame
+from armory_clamp.frame import Frame
 
 # From the most protective setting to the least. Under 300, JPEG frames would mislead.
 _ENERGIES = (300 * 1.12 ** np.arange(40)).round()
@@ -33,7 +33,7 @@ class Evidence:
     """What one clean frame shows. `covered` is by object and area; `loud` by energy."""
 
     loud: np.ndarray
-    labels: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
     outlines: list[float] = field(default_factory=list)
     on_surface: list[float] = field(default_factory=list)
     sizes: list[tuple[float, float]] = field(default_factory=list)
@@ -81,10 +81,9 @@ def evidence(frame: Frame, surface: Surface | None) -> Evidence:
         surface.model_copy(update={"min_area": area}).flag(frame.rgb, frame.depth)
         for area in _AREAS
     ]
-    usable = (
-        np.isin(labels, list(CLASSES.values())) & seen.has_depth & (seen.outline >= _NO_OUTLINE)
-    )
-    found.labels, found.outlines = labels[usable].tolist(), seen.outline[usable].tolist()
+    usable = np.isin(labels, list(frame.classes)) & seen.has_depth & (seen.outline >= _NO_OUTLINE)
+    found.names = [frame.classes[label] for label in labels[usable].tolist()]
+    found.outlines = seen.outline[usable].tolist()
     found.on_surface = seen.on_surface[usable].tolist()
     found.sizes = np.column_stack([seen.near_size, seen.far_size])[usable].tolist()
     for box in boxes[usable]:
@@ -113,7 +112,7 @@ def choose(
     if surface is None:
         return [texture]
     frames = [*fitting, *held_back]
-    if not (labels := np.array(_pooled(frames, "labels"))).size:
+    if not (names := np.array(_pooled(frames, "names"))).size:
         return [surface, texture, Boxes(surface=surface)]
     covered = [np.mean(_pooled(part, "covered") or [[0] * len(_AREAS)], 0) for part, _ in parts]
     surface = surface.model_copy(update={"min_area": first_within(_AREAS, covered, budget.objects)})
@@ -127,9 +126,9 @@ def choose(
         )
 
     sizes = np.array(_pooled(frames, "sizes"))
-    limits: dict[Any, tuple[float, float]] = {}
-    for name, label in CLASSES.items():
-        if len(own := sizes[labels == label]) >= _FEWEST_FOR_SIZES:
+    limits: dict[str, tuple[float, float]] = {}
+    for name in sorted(set(names.tolist())):
+        if len(own := sizes[names == name]) >= _FEWEST_FOR_SIZES:
             margin = 1.4 + 20 / len(own)  # few examples may lack a bus, or a child
             limits[name] = round(own[:, 1].min() / margin), round(own[:, 0].max() * margin)
     # A detector's box fits less well than a label does.

@@ -8,12 +8,13 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import find
 from armory_clamp._support.settings import parse
 from armory_clamp.constraints import AnyConstraint, Constraint
-from armory_clamp.constraints.calibration.calibrate import PAPER, Pictures, Preset, cached_profile
+from armory_clamp.constraints.calibration.calibrate import PAPER, Preset, cached_profile
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
+from armory_clamp.datasets.base import Source
 
 Choice = str | Mapping[str, Any] | Constraint
-FitOn = str | Path | Sequence[str | Path | Pictures]
+FitOn = str | Path | Sequence[str | Path | Source]
 
 _KINDS = {kind().kind: kind for kind in get_args(AnyConstraint)}
 

@@ -1,0 +1,67 @@
+"""Private copies of other people's models, on any device."""
+
+import copy
+import types
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Value = TypeVar("Value")
+DeviceType = Literal["cpu", "gpu"]
+
+
+def chosen_device(device_type: DeviceType) -> torch.device:
+    """As in ART, "gpu" means the GPU if one can be used, and the CPU otherwise."""
+    if device_type == "gpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def device_of(value: Any) -> torch.device:
+    """That of the first tensor that `value` holds, or the CPU."""
+    tensors = (part for part in _parts(value, set()) if isinstance(part, Tensor))
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def private_copy(value: Value, device: torch.device | None = None) -> Value:
+    """A deep copy with frozen weights and its modules in evaluation mode, perhaps on `device`.
+
+    Weights that stay on their device share their memory with the original's. Every tensor and
+    every `torch.device` that the value holds moves, so a defense moves with its tables.
+    """
+    replacements: dict[int, Any] = {}
+    for part in _parts(value, set()):
+        if isinstance(part, nn.Parameter):
+            replacements[id(part)] = nn.Parameter(part.detach().to(device), requires_grad=False)
+        elif isinstance(part, Tensor):
+            replacements[id(part)] = part.detach().to(device, copy=True)
+        elif isinstance(part, torch.device) and device:
+            replacements[id(part)] = device
+    twin = copy.deepcopy(value, replacements)
+    for part in _parts(twin, set()):
+        if isinstance(part, torch.jit.ScriptModule):  # it copies its own weights
+            part.to(device)
+            for weight in part.parameters():
+                weight.detach_()
+        if isinstance(part, nn.Module):
+            part.training = False
+    return twin
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+    """`value` and all that it holds in attributes and containers."""
+    if id(value) in seen or isinstance(value, type | types.ModuleType | types.FunctionType):
+        return
+    seen.add(id(value))
+    yield value
+    if isinstance(value, torch.jit.ScriptModule):
+        yield from value.parameters()
+    elif not isinstance(value, Tensor):
+        held = list(getattr(value, "__dict__", {}).values())
+        if isinstance(value, dict | list | tuple):
+            held += value.values() if isinstance(value, dict) else value
+        for part in held:
+            if not isinstance(part, str | int | float | None):
+                yield from _parts(part, seen)
