@@ -1,20 +1,24 @@
-"""The paper's five metrics (§5.1.4), unrounded. `docs/metrics.md` compares them with Armory's."""
+"""The paper's five metrics (§5.1.4), unrounded, and COCO's AP. `docs/metrics.md` defines them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from armory_clamp._support.settings import Settings
-from armory_clamp.frame import CLASSES, Objects
+from armory_clamp.classes import ANY_CLASS, CARLA, Classes
+from armory_clamp.frame import Detections, Objects, box_areas, box_intersections, box_iou
 
 IOU = 0.5
 CONFIDENT = 0.5
 _VALUES_AT_ONCE = 250_000
+_COCO_IOUS = np.linspace(0.5, 0.95, 10)
+_COCO_RECALLS = np.linspace(0, 1, 101)
+_COCO_MOST_DETECTIONS = 100  # of each class in each frame
 
 
 class Metrics(Settings):
-    """A figure is None where no frame holds an object."""
+    """Figures over many frames. One is None where no frame holds an object, or if not asked for."""
 
     map: float | None
     ap_per_class: dict[str, float]
@@ -22,20 +26,29 @@ class Metrics(Settings):
     hallucinations_per_image: float
     misclassification_rate: float | None
     true_positive_rate: float | None
+    coco_ap: float | None = None
+    coco_ap50: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class FrameScore:
-    """One frame's detections, matched with its objects. Scores of frames pool in any order."""
+class Matches:
+    """The labels and scores of the detections that count, and which of them hit an object."""
 
-    object_labels: np.ndarray
     labels: np.ndarray
     scores: np.ndarray
     hits: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class FrameScore(Matches):
+    """One frame's detections, matched with its objects. Scores of frames pool in any order."""
+
+    object_labels: np.ndarray
     found: np.ndarray  # this and the next two are per object, from confident detections
     misclassified: np.ndarray
     disappeared: np.ndarray
     hallucinations: int
+    coco: tuple[Matches, ...] = ()  # at each of COCO's IoU thresholds
 
     @property
     def damage(self) -> float:
@@ -45,44 +58,47 @@ class FrameScore:
 
 
 def score_frame(
-    objects: Objects, detections: Mapping[str, np.ndarray], crowds: Objects | None = None
+    objects: Objects, detections: Detections, crowds: Objects | None = None, coco: bool = False
 ) -> FrameScore:
-    """Match ART's `boxes`, `labels` and `scores` with the objects, over the three classes."""
-    known = list(CLASSES.values())
-    real = np.isin(objects.labels, known)
-    object_boxes, object_labels = objects.boxes[real], objects.labels[real]
-    order = np.argsort(-detections["scores"], kind="stable")
-    order = order[np.isin(detections["labels"][order], known)]
-    boxes, labels, scores = (detections[key][order] for key in ("boxes", "labels", "scores"))
+    """Match detections with the objects that are there. Both must use the same labels.
 
-    shared = _intersections(boxes, object_boxes)
-    iou = shared / np.maximum(_areas(boxes)[:, None] + _areas(object_boxes) - shared, 1e-12)
-    same_class = labels[:, None] == object_labels
-    hits = _match(iou * same_class)
+    With `coco`, also keep what `summarise` needs for COCO's AP.
+    """
+    ranked, crowds = detections[np.argsort(-detections.scores, kind="stable")], crowds or Objects()
+    iou, same_class = box_iou(ranked.boxes, objects.boxes), ranked.labels[:, None] == objects.labels
+    applies = (ranked.labels[:, None] == crowds.labels) | (crowds.labels == ANY_CLASS)
+    shared = (box_intersections(ranked.boxes, crowds.boxes) * applies).max(axis=1, initial=0)
+    in_crowd = shared / np.maximum(box_areas(ranked.boxes), 1e-12)
 
-    crowds = crowds or Objects()
-    in_crowd = _intersections(boxes, crowds.boxes) >= IOU * _areas(boxes)[:, None]
-    excused = (in_crowd & (labels[:, None] == crowds.labels)).any(axis=1)
-    counted = hits | ~excused
+    def matches(threshold: float, allowed: np.ndarray | bool = True) -> Matches:
+        hits = _match(iou * same_class, threshold)
+        counted = (hits | (in_crowd < threshold)) & allowed
+        return Matches(ranked.labels[counted], ranked.scores[counted], hits[counted])
 
-    confident = scores > CONFIDENT
+    at_cocos_thresholds = []
+    if coco:
+        place_in_class = np.tril(ranked.labels[:, None] == ranked.labels).sum(axis=1)
+        allowed = place_in_class <= _COCO_MOST_DETECTIONS
+        at_cocos_thresholds = [matches(threshold, allowed) for threshold in _COCO_IOUS]
+    confident = ranked.scores > CONFIDENT
     overlaps = (iou > IOU) & confident[:, None]
     return FrameScore(
-        object_labels,
-        labels[counted],
-        scores[counted],
-        hits[counted],
+        **vars(matches(IOU)),
+        object_labels=objects.labels,
         found=(overlaps & same_class).any(axis=0),
         misclassified=(overlaps & ~same_class).any(axis=0),
         disappeared=~overlaps.any(axis=0),
-        hallucinations=int((confident & ~overlaps.any(axis=1) & ~excused).sum()),
+        hallucinations=int((confident & ~overlaps.any(axis=1) & (in_crowd < IOU)).sum()),
+        coco=tuple(at_cocos_thresholds),
     )
 
 
-def summarise(frames: Sequence[FrameScore]) -> Metrics:
-    once = average_precisions(frames, np.ones((1, len(frames))))[:, 0].tolist()
-    precisions = {name: ap for name, ap in zip(CLASSES, once, strict=True) if not np.isnan(ap)}
+def summarise(frames: Sequence[FrameScore], classes: Classes = CARLA) -> Metrics:
+    """The figures of one or more frames. `classes` names the labels of their objects."""
+    once = average_precisions(frames, np.ones((1, len(frames))))
+    precisions = {classes[label]: float(ap[0]) for label, ap in once.items()}
     with_objects = [frame for frame in frames if len(frame.object_labels)]
+    coco = _coco_precisions(frames)
     return Metrics(
         map=_mean(precisions.values()),
         ap_per_class=precisions,
@@ -90,44 +106,64 @@ def summarise(frames: Sequence[FrameScore]) -> Metrics:
         hallucinations_per_image=float(np.mean([frame.hallucinations for frame in frames])),
         misclassification_rate=_mean(frame.misclassified.mean() for frame in with_objects),
         true_positive_rate=_mean(frame.found.mean() for frame in with_objects),
+        coco_ap=_mean(coco),
+        coco_ap50=_mean(coco[:1]),
     )
 
 
-def average_precisions(frames: Sequence[FrameScore], weights: np.ndarray) -> np.ndarray:
-    """AP by class and draw, or NaN without objects. `weights` counts each frame in each draw."""
-    labels, scores, hits = (
-        np.concatenate([getattr(frame, field) for frame in frames])
-        for field in ("labels", "scores", "hits")
-    )
+def average_precisions(frames: Sequence[FrameScore], weights: np.ndarray) -> dict[int, np.ndarray]:
+    """For each label that has objects, its AP in each of D draws, or NaN if the draw has none.
+
+    `weights` (DxN) says how often each of the N frames counts in each draw.
+    """
+    pooled = _pooled(frames)
     owners = np.repeat(np.arange(len(frames)), [len(frame.labels) for frame in frames])
-    precisions = np.empty((len(CLASSES), len(weights)))
-    for row, label in zip(precisions, CLASSES.values(), strict=True):
-        own = np.flatnonzero(labels == label)
-        own = own[np.argsort(-scores[own])]
-        objects = weights @ [(frame.object_labels == label).sum() for frame in frames]
+    object_labels = np.concatenate([frame.object_labels for frame in frames])
+    object_owners = np.repeat(np.arange(len(frames)), [len(each.object_labels) for each in frames])
+    precisions = {}
+    for label in np.unique(object_labels).tolist():
+        own = np.flatnonzero(pooled.labels == label)
+        own = own[np.argsort(-pooled.scores[own])]
         step = max(1, _VALUES_AT_ONCE // max(1, len(own)))
-        for draws in (slice(start, start + step) for start in range(0, len(weights), step)):
-            row[draws] = _area(scores[own], hits[own], weights[draws][:, owners[own]])
-        row /= np.where(objects > 0, objects, np.nan)
+        areas = [
+            _area(pooled.scores[own], pooled.hits[own], weights[at : at + step, owners[own]])
+            for at in range(0, len(weights), step)
+        ]
+        objects = weights @ np.bincount(object_owners[object_labels == label], None, len(frames))
+        precisions[label] = np.concatenate(areas) / np.where(objects > 0, objects, np.nan)
     return precisions
 
 
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:].astype(np.float64) - boxes[:, :2]).prod(axis=1)
+def _coco_precisions(frames: Sequence[FrameScore]) -> list[float]:
+    """COCO's mean over classes of AP at 101 recalls, for each of its IoU thresholds."""
+    labels, counts = np.unique(
+        np.concatenate([frame.object_labels for frame in frames]), return_counts=True
+    )
+    means = []
+    for matches in zip(*(frame.coco for frame in frames), strict=True):
+        pooled, precisions = _pooled(matches), []
+        order = np.argsort(-pooled.scores, kind="stable")
+        for label, count in zip(labels, counts, strict=True):
+            found = pooled.hits[order][pooled.labels[order] == label].cumsum()
+            precision = np.append(found / np.arange(1, len(found) + 1), 0)
+            envelope = np.maximum.accumulate(precision[::-1])[::-1]
+            precisions.append(envelope[np.searchsorted(found / count, _COCO_RECALLS)].mean())
+        means += [float(np.mean(precisions))] if precisions else []
+    return means
 
 
-def _intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    ends = np.minimum(first[:, None, 2:], second[:, 2:]).astype(np.float64)
-    return (ends - np.maximum(first[:, None, :2], second[:, :2])).clip(0).prod(axis=2)
+def _pooled(frames: Sequence[Matches]) -> Matches:
+    fields = ("labels", "scores", "hits")
+    return Matches(*(np.concatenate([getattr(each, name) for each in frames]) for name in fields))
 
 
-def _match(iou: np.ndarray) -> np.ndarray:
+def _match(iou: np.ndarray, threshold: float) -> np.ndarray:
     """As COCO does: best score first, each detection takes the best object that is still free."""
     hits, free = np.zeros(len(iou), bool), np.ones(iou.shape[1], bool)
-    for detection in np.flatnonzero((iou >= IOU).any(axis=1)):
+    for detection in np.flatnonzero((iou >= threshold).any(axis=1)):
         available = iou[detection] * free
         best = len(available) - 1 - available[::-1].argmax()  # COCO breaks ties towards the last
-        if available[best] >= IOU:
+        if available[best] >= threshold:
             hits[detection], free[best] = True, False
     return hits
 

@@ -7,7 +7,7 @@ from art.estimators.object_detection import PyTorchFasterRCNN
 
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.models.compact import compact_faster_rcnn
-from armory_clamp.models.weights import BUNDLED, load_weights
+from armory_clamp.models.weights import BUNDLED, load_weights, stored_classes
 
 Loss = Literal["loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"]
 
@@ -26,7 +26,8 @@ def bundled_detector(weights: str | Path | None = None, **settings: Any) -> PyTo
     attack_losses, device_type: as for ART's `PyTorchFasterRCNN`.
     """
     chosen = parse(_DetectorSettings, settings, "detector")
-    model = compact_faster_rcnn(use_depth=chosen.streams == "rgb+depth")
-    load_weights(model, Path(weights or BUNDLED))
+    path = Path(weights or BUNDLED)
+    model = compact_faster_rcnn(chosen.streams == "rgb+depth", stored_classes(path))
+    load_weights(model, path)
     wrapper = chosen.model_dump(exclude={"streams"}, exclude_none=True)
     return PyTorchFasterRCNN(model, clip_values=(0.0, 1.0), channels_first=False, **wrapper)

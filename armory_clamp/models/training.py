@@ -1,7 +1,6 @@
 """Training the compact detector from ImageNet weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from armory_clamp.constraints import Constraint
-from armory_clamp.constraints.pipeline import clamp
-from armory_clamp.datasets import FrameFolder, SyntheticStreets
+from armory_clamp.classes import Classes
+from armory_clamp.datasets.base import Frames, Relabelled
 from armory_clamp.frame import Frame
 from armory_clamp.models.compact import compact_faster_rcnn
 from armory_clamp.models.crops import degraded, random_crop
@@ -25,30 +23,35 @@ _FROZEN = ("conv1", "bn1", "layer1")
 _BATCHES = ((8, 160), (8, 160), (4, 224), (8, 160), (3, 320))
 _CACHED_FRAMES = 2000
 
-Source = FrameFolder | SyntheticStreets
-
 
 def imagenet_weights() -> dict[str, Tensor]:
+    """ResNet-18's, from Hugging Face."""
     return load_file(hf_hub_download(IMAGENET_WEIGHTS, "model.safetensors"))
 
 
 def train(
-    sources: Sequence[Source],
+    sources: Sequence[Frames],
     shares: Sequence[float],
+    classes: Classes,
     *,
     steps: int,
     learning_rate: float = 1e-3,
     start: Path | None = None,
     degrade: float = 0.0,
-    constraints: Sequence[Constraint] = (),
+    prepare: Callable[[Frame], Frame] = lambda frame: frame,
     seed: int = 0,
     on_step: Callable[[float], None] = lambda loss: None,
 ) -> nn.Module:
-    """Train on crops of `sources` in proportion to `shares`, from ImageNet or `start`."""
+    """Train on crops of `sources` in proportion to `shares`, from ImageNet or `start`.
+
+    Their objects are matched to `classes` by name. `prepare` changes each frame before it is cut.
+    """
+    sources = [Relabelled(source, classes) for source in sources]
     torch.manual_seed(seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = compact_faster_rcnn(
         use_depth=True,
+        classes=classes,
         rpn_pre_nms_top_n_train=100,
         rpn_post_nms_top_n_train=100,
         rpn_batch_size_per_image=128,
@@ -71,7 +74,7 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / warm_up, (1 + np.cos(np.pi * step / steps)) / 2)
     )
-    batches = _batches(sources, shares, degrade, constraints, np.random.default_rng(seed), device)
+    batches = _batches(sources, shares, degrade, prepare, np.random.default_rng(seed), device)
     for _ in range(steps):
         loss = torch.stack(list(model(*next(batches)).values())).sum()
         optimiser.zero_grad()
@@ -84,17 +87,16 @@ def train(
 
 
 def _batches(
-    sources: Sequence[Source],
+    sources: Sequence[Frames],
     shares: Sequence[float],
     degrade: float,
-    constraints: Sequence[Constraint],
+    prepare: Callable[[Frame], Frame],
     rng: np.random.Generator,
     device: torch.device,
 ) -> Iterator[tuple[list[Tensor], list[dict[str, Tensor]]]]:
     @lru_cache(_CACHED_FRAMES)
     def frame(source: int, index: int) -> Frame:
-        clean = sources[source][index]
-        return replace(clean, rgb=clamp(constraints, clean.rgb, clean.depth)[0])
+        return prepare(sources[source][index])
 
     while True:
         for count, side in _BATCHES:

@@ -1,7 +1,7 @@
 """torchvision's Faster R-CNN on frames near a recorded one, computed on windows."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections import deque
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -26,26 +26,13 @@ _RGB = 3
 _TIE_MARGIN = 4
 
 
-@dataclass(eq=False)
-class Replay:
-    """The pyramid's levels, then the proposal head's scores and offsets, for one input window."""
+_REMEMBERED_READS = 16
 
-    window: Window
-    levels: list[FeatureMap]
-    head: list[FeatureMap]
-    proposals: Tensor | None = None
-
-
-class Loss(Protocol):
-    """`reads` holds the part of each of the tape's outputs that it needs, or is None for all."""
-
-    reads: list[Box | None] | None
-
-    def __call__(self, replay: Replay) -> Tensor: ...
+Reads = list[Box | None]  # the part of each of the tape's outputs that is needed
 
 
 class WindowedRCNN:
-    """`model` near the frame `clean` (1xCxHxW). It must be a private copy in training mode."""
+    """`model` near the frame `clean` (1xCxHxW). It must be a private copy in evaluation mode."""
 
     def __init__(self, model: GeneralizedRCNN, clean: Tensor) -> None:
         _check_is_standard(model)
@@ -60,101 +47,33 @@ class WindowedRCNN:
         self.tape = self._record(_RGB)
         self.maps = self.tape.clean_outputs[: len(self.names)]
         self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
-        self.per_pixel = model.rpn.head.cls_logits.out_channels
-        self._last: tuple[object, Replay] | None = None
+        self.recent_reads: deque[Reads] = deque(maxlen=_REMEMBERED_READS)
         # A first call makes the pooler work out its scales.
         features = dict(zip(self.names, self.maps, strict=True))
         model.roi_heads.box_roi_pool(features, [self.anchors[:1]], [self.size])
 
-    @torch.no_grad()
+    def replay(self, x: Tensor, wanted: Box) -> "Replay | None":
+        """The model on `x`, with a gradient that is exact within `wanted`.
+
+        None if `x` differs too widely from the clean frame.
+        """
+        window = self._window(x, wanted)
+        return window and Replay(self, window)
+
     def detect(self, x: Tensor) -> dict[str, Tensor] | None:
-        """The model's detections in `x`. None if `x` differs too widely from the clean frame."""
-        if not (window := self._window(x, Box(0, 0, 0, 0))):
+        """The model's detections in `x`. None as for `replay`."""
+        if not (replay := self.replay(x, Box(0, 0, 0, 0))):
             return None
-        model, replay = self.model, self._replay(window, None)
+        model, proposals = self.model, replay.proposals(self.model.rpn)
         features = {n: level.whole() for n, level in zip(self.names, replay.levels, strict=True)}
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-        found, _ = model.roi_heads(features, [self.proposals(replay)], [self.size])
-        (detected,) = model.transform.postprocess(found, [self.size], [x.shape[2:]])
-        for module, training in modes.items():
-            module.training = training
-        return detected
+        found, _ = model.roi_heads(features, [proposals], [self.size])
+        return model.transform.postprocess(found, [self.size], [x.shape[2:]])[0]
 
-    def gradient(self, x: Tensor, wanted: Box, loss: Loss) -> tuple[Tensor, float] | None:
-        """The gradient at `x`, exact within `wanted`, and the loss. None as for `detect`."""
-        x = x.detach().requires_grad_()
-        if not (window := self._window(x, wanted)):
-            return None
-        # A defense that erases the patch hands over the same frame on every step.
-        if not (self._last and self._last[0] is loss.reads and self._last[1].window.equals(window)):
-            self._last = None  # frees the last graph first
-            leaf = Window(window.values.detach().requires_grad_(), window.box)
-            self._last = loss.reads, self._replay(leaf, loss.reads)
-        replay = self._last[1]
-        total = loss(replay) + 0 * replay.window.values.sum()
-        (at_window,) = torch.autograd.grad(total, replay.window.values, retain_graph=True)
-        return torch.autograd.grad(window.values, x, at_window)[0], total.item()
-
-    def proposals(self, replay: Replay) -> Tensor:
-        if replay.proposals is None:
-            head = [output.whole() for output in replay.head]
-            replay.proposals = propose(self.model.rpn, head, self.anchors, self.size)
-        return replay.proposals
-
-    def objectness(self) -> Tensor:
-        """Every anchor's score in the clean frame."""
-        scores = self.tape.clean_outputs[len(self.names) : 2 * len(self.names)]
-        return torch.cat([level.permute(0, 2, 3, 1).ravel() for level in scores])
-
-    def regions_under(self, around: Tensor, anchors: Tensor, boxes: Tensor) -> list[Box | None]:
-        """What `head_at` reads for `anchors`, and `classify` for about `boxes`, within `around`."""
-        pool, sizes = self.model.roi_heads.box_roi_pool, [m[0, 0].numel() for m in self.maps]
-        ends = torch.tensor(sizes, device=anchors.device).cumsum(0) * self.per_pixel
-        used = {self.names[level] for level in torch.bucketize(anchors, ends, right=True)}
-        pooled = [name for name in self.names if name in pool.featmap_names]
-        used |= {pooled[level] for level in pool.map_levels([boxes * 0.6, boxes * 1.6]).unique()}
-        regions: list[Box | None] = [None] * len(self.tape.clean_outputs)
-        for index, (name, level) in enumerate(zip(self.names, self.maps, strict=True)):
-            scale = level.shape[3] / self.images.tensors.shape[3]
-            left, top, right, bottom = (around * scale).long().tolist()
-            region = Box(top, left, bottom + 1, right + 1).grown(len(self.model.rpn.head.conv) + 2)
-            regions[index] = region.intersection(Box.whole(level)) if name in used else None
-        return regions
-
-    def head_at(self, levels: list[FeatureMap], anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores and offsets of a few anchors (sorted indices), from their surroundings."""
-        head, parts, first = self.model.rpn.head, [], 0
-        for level in levels:
-            height, width = level.clean.shape[2:]
-            size = height * width * self.per_pixel
-            own = anchors[(anchors >= first) & (anchors < first + size)]
-            pixels, first = (own - first) // self.per_pixel, first + size
-            parts.append(level.neighbourhoods(pixels // width, pixels % width, len(head.conv)))
-        hidden, on_map = (torch.cat(part) for part in zip(*parts, strict=True))
-        for convolution, activation in head.conv:
-            on_map = on_map[..., 1:-1, 1:-1]
-            hidden = activation(functional.conv2d(hidden, convolution.weight, convolution.bias))
-            hidden = hidden * on_map
-        rows = torch.arange(len(anchors), device=anchors.device), anchors % self.per_pixel
-        offsets = head.bbox_pred(hidden).reshape(len(anchors), self.per_pixel, 4)
-        return head.cls_logits(hidden).flatten(1)[rows], offsets[rows]
-
-    def classify(self, levels: list[FeatureMap], boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Which of the boxes read a window, and the box head's logits and offsets for those."""
-        heads, pool = self.model.roi_heads, self.model.roi_heads.box_roi_pool
-        named = zip(self.names, levels, strict=True)
-        pooled_levels = [level for name, level in named if name in pool.featmap_names]
-        level_of_box = pool.map_levels([boxes])
-        pooled, chosen = [], []
-        for index, (level, scale) in enumerate(zip(pooled_levels, pool.scales, strict=True)):
-            own = ((level_of_box == index) & level.touches(boxes * scale)).nonzero().ravel()
-            pooled.append(
-                level.roi_align(boxes[own] * scale, pool.output_size, pool.sampling_ratio)
-            )
-            chosen.append(own)
-        logits, offsets = heads.box_predictor(heads.box_head(torch.cat(pooled)))
-        return torch.cat(chosen), logits, offsets
+    def follow_depth(self, x: Tensor) -> None:
+        """If `x` has other depth than the clean frame, recompute the depth stream from now on."""
+        channels = self.images.tensors.shape[1]
+        if self.tape.channels < channels and not torch.equal(x[:, _RGB:], self.clean[:, _RGB:]):
+            self.tape = self._record(channels)
 
     def _window(self, x: Tensor, wanted: Box) -> Window | None:
         """The model's input for `x`, in a box that holds `wanted` and all that differs."""
@@ -174,28 +93,15 @@ class WindowedRCNN:
         values = box.crop(image)
         if self._normalises_only:
             values = transform.normalize(values[0])[None]
-        fixed = slice(self.tape.channels, None)
-        if not torch.equal(values[:, fixed], box.crop(self.images.tensors[:, fixed])):
-            self.follow_depth()
         values = values[:, : self.tape.channels].contiguous(memory_format=torch.channels_last)
         return Window(values, box)
-
-    def follow_depth(self) -> None:
-        """From now on, recompute the depth stream too."""
-        if self.tape.channels < self.images.tensors.shape[1]:
-            self.tape, self._last = self._record(self.images.tensors.shape[1]), None
-
-    def _replay(self, window: Window, reads: list[Box | None] | None) -> Replay:
-        windows = self.tape.replay(window, reads)
-        maps = [FeatureMap(*pair) for pair in zip(self.tape.clean_outputs, windows, strict=True)]
-        return Replay(window, maps[: len(self.names)], maps[len(self.names) :])
 
     def _record(self, channels: int) -> Tape:
         def network(image: Tensor) -> list[Tensor]:
             features = self.model.backbone(image)
             named = {"0": features} if isinstance(features, Tensor) else features
             self.names = list(named)
-            # Proposals need every score but no gradient; `head_at` supplies that.
+            # Proposals need every score but no gradient; `Replay.propose` supplies that.
             scores, offsets = self.model.rpn.head([level.detach() for level in named.values()])
             return [*named.values(), *scores, *offsets]
 
@@ -208,6 +114,115 @@ class WindowedRCNN:
         zoom = [resized / length for resized, length in zip(self.size, x.shape[2:], strict=True)]
         edges = zip(box.grown(1), zoom * 2, strict=True)
         return Box(*(round(edge * factor) for edge, factor in edges)).grown(1)
+
+
+class Replay:
+    """Both stages on one frame. Feature maps are computed only where the stages read them."""
+
+    def __init__(self, rcnn: WindowedRCNN, window: Window) -> None:
+        self.size, self.anchors = rcnn.size, rcnn.anchors
+        self._rcnn, self._window = rcnn, window
+        self._head, self._pool = rcnn.model.rpn.head, rcnn.model.roi_heads.box_roi_pool
+        self._outputs: list[FeatureMap] = []
+        self._computed: Reads = [None] * len(rcnn.tape.clean_outputs)
+
+    @property
+    def levels(self) -> list[FeatureMap]:
+        """The pyramid's levels, as far as they have been read."""
+        return self._outputs[: len(self._rcnn.names)]
+
+    def proposals(self, rpn: RegionProposalNetwork) -> Tensor:
+        """The proposals that `rpn` would make. They depend on the whole of every map."""
+        self._compute([Box.whole(output) for output in self._rcnn.tape.clean_outputs])
+        head = [output.whole() for output in self._outputs[len(self.levels) :]]
+        return propose(rpn, head, self.anchors, self.size)
+
+    def propose(self, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and offsets of a few anchors (sorted indices), from their surroundings."""
+        head, per_pixel = self._head, self._head.cls_logits.out_channels
+        radius, places, first = len(head.conv), [], 0
+        for level in self._rcnn.maps:
+            height, width = level.shape[2:]
+            size = height * width * per_pixel
+            own = anchors[(anchors >= first) & (anchors < first + size)]
+            pixels, first = (own - first) // per_pixel, first + size
+            places.append((pixels // width, pixels % width))
+        self._read([_around(torch.stack([x, y, x, y], dim=1), radius) for y, x in places])
+        parts = [
+            level.neighbourhoods(rows, columns, radius)
+            for level, (rows, columns) in zip(self.levels, places, strict=True)
+        ]
+        hidden, on_map = (torch.cat(part) for part in zip(*parts, strict=True))
+        for convolution, activation in head.conv:
+            on_map = on_map[..., 1:-1, 1:-1]
+            hidden = activation(functional.conv2d(hidden, convolution.weight, convolution.bias))
+            hidden = hidden * on_map
+        rows = torch.arange(len(anchors), device=anchors.device), anchors % per_pixel
+        offsets = head.bbox_pred(hidden).reshape(len(anchors), per_pixel, 4)
+        return head.cls_logits(hidden).flatten(1)[rows], offsets[rows]
+
+    def classify(self, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """The box head's logits and offsets."""
+        groups, reads = self._by_level(boxes), self._no_reads()
+        for level, scale, own in groups:
+            reads[level] = _around(boxes[own] * scale, 2)  # interpolation reads a little further
+        self._read(reads)
+        pooled = [
+            self.levels[level].roi_align(
+                boxes[own] * scale, self._pool.output_size, self._pool.sampling_ratio
+            )
+            for level, scale, own in groups
+        ]
+        order = torch.cat([own for *_, own in groups]).argsort()
+        heads = self._rcnn.model.roi_heads
+        logits, offsets = heads.box_predictor(heads.box_head(torch.cat(pooled)))
+        return logits[order], offsets[order]
+
+    def changed(self, boxes: Tensor) -> Tensor:
+        """The indices of the boxes that may read a changed feature. Call `proposals` first."""
+        groups = self._by_level(boxes)
+        return torch.cat([own[self.levels[k].touches(boxes[own] * s)] for k, s, own in groups])
+
+    def _by_level(self, boxes: Tensor) -> list[tuple[int, float, Tensor]]:
+        """For each level that is pooled from: its index, its scale and the indices of its boxes."""
+        pool, level_of_box = self._pool, self._pool.map_levels([boxes])
+        pooled = [at for at, name in enumerate(self._rcnn.names) if name in pool.featmap_names]
+        return [
+            (level, scale, (level_of_box == index).nonzero().ravel())
+            for index, (level, scale) in enumerate(zip(pooled, pool.scales, strict=True))
+        ]
+
+    def _no_reads(self) -> Reads:
+        return [None] * len(self._computed)
+
+    def _read(self, needed: Reads) -> None:
+        """Compute what is `needed`, and with it what recent steps went on to need."""
+        outputs = self._rcnn.tape.clean_outputs
+        needed = [
+            box and box.intersection(Box.whole(output))
+            for box, output in zip(needed + self._no_reads(), outputs, strict=False)
+        ]
+        self._rcnn.recent_reads.append(needed)
+        if not self._outputs or _joined(self._computed, needed) != self._computed:
+            self._compute(reduce(_joined, self._rcnn.recent_reads, self._computed))
+
+    def _compute(self, reads: Reads) -> None:
+        if not self._outputs or reads != self._computed:
+            tape, self._computed = self._rcnn.tape, reads
+            windows = tape.replay(self._window, reads)
+            self._outputs = list(map(FeatureMap, tape.clean_outputs, windows))
+
+
+def _around(boxes: Tensor, margin: int) -> Box | None:
+    """The pixels under Nx4 boxes (x1, y1, x2, y2), and `margin` more."""
+    if not len(boxes):
+        return None
+    (left, top), (right, bottom) = boxes[:, :2].amin(0).tolist(), boxes[:, 2:].amax(0).tolist()
+    return Box(int(top), int(left), int(bottom) + 1, int(right) + 1).grown(margin)
+
+
+def _joined(first: Reads, second: Reads) -> Reads:
+    return [one.union(other) if one else other for one, other in zip(first, second, strict=True)]
 
 
 def _is_hooked(module: torch.nn.Module) -> bool:
@@ -233,7 +248,5 @@ def _check_is_standard(model: GeneralizedRCNN) -> None:
         raise NotWindowable("its heads have hooks")
     if any(m._backward_hooks or m._backward_pre_hooks for m in model.modules()):
         raise NotWindowable("it has backward hooks")
-    if heads.has_mask() or heads.has_keypoint() or heads.box_roi_pool.sampling_ratio < 1:
-        raise NotWindowable("it predicts masks or keypoints, or pools with adaptive sampling")
-    if len(model.transform.min_size) > 1:
-        raise NotWindowable("it resizes frames at random")
+    if heads.box_roi_pool.sampling_ratio < 1:
+        raise NotWindowable("it pools with adaptive sampling")

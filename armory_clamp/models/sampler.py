@@ -1,14 +1,26 @@
-"""A private view of a user's estimator, to attack without touching the original."""
-
-import copy
+"""torchvision's R-CNNs in training mode, with repeatable samples of anchors and proposals."""
 
 import numpy as np
 import torch
-from art.estimators.estimator import BaseEstimator
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models.detection._utils import BalancedPositiveNegativeSampler
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from armory_clamp.models.dense import without_preprocessing
+from armory_clamp._support.devices import private_copy
+
+
+def in_training(model: GeneralizedRCNN, rng: np.random.Generator | None) -> GeneralizedRCNN:
+    """A copy that returns its losses, with batch norm and dropout still off.
+
+    It samples from `rng` or, without one, from torch's global generator.
+    """
+    twin = private_copy(model)
+    twin.training = True
+    for stage in (twin.rpn, twin.roi_heads):
+        stage.training = True
+        if rng and type(getattr(stage, "fg_bg_sampler", None)) is BalancedPositiveNegativeSampler:
+            stage.fg_bg_sampler = SeededSampler(stage.fg_bg_sampler, rng)
+    return twin
 
 
 class SeededSampler:
@@ -36,19 +48,3 @@ class SeededSampler:
         if len(pool) <= count:
             return pool
         return pool[torch.from_numpy(self.rng.choice(len(pool), count, replace=False))]
-
-
-def bare_private_copy(estimator: BaseEstimator, rng: np.random.Generator) -> BaseEstimator:
-    """`estimator` without its preprocessing, and with frozen modules of its own.
-
-    The weights' memory is shared. ART leaves a model in training mode with gradients on every
-    weight; here that happens to the copy, and the weight gradients are never computed.
-    """
-    bare = without_preprocessing(estimator)
-    if isinstance(estimator.model, nn.Module):
-        frozen = {id(p): nn.Parameter(p.detach(), False) for p in estimator.model.parameters()}
-        bare._model = copy.deepcopy(estimator.model, frozen)
-        for module in bare.model.modules():
-            if type(getattr(module, "fg_bg_sampler", None)) is BalancedPositiveNegativeSampler:
-                module.fg_bg_sampler = SeededSampler(module.fg_bg_sampler, rng)
-    return bare
