@@ -15,6 +15,7 @@ IGNORE = "ignore"  # in a class map: the boxes are regions in which detections c
 ANY_CLASS = -1  # the label of such a region
 
 _NO_CLASS = ("background", "n/a", "")
+_IGNORED = ("dontcare", "ignore", "ignored", "ignoreregion", "ignoredregion")
 # Other words for one thing, as COCO, Pascal VOC, Darknet and KITTI spell it.
 _SYNONYMS = (
     "pedestrian person people walker",
@@ -72,12 +73,15 @@ def renamed(classes: Classes, class_map: ClassMap) -> dict[int, str]:
 
 
 def mapped_name(name: str, class_map: ClassMap) -> str | None:
-    """What `class_map` makes of `name`: another name, None, or the name as it is."""
+    """What `class_map` makes of `name`: another name, None, or the name as it is.
+
+    KITTI's "DontCare" and the like become `IGNORE`, unless the map says otherwise.
+    """
     for compare in (_spelling, _singular):
         for old, new in class_map.items():
             if compare(old) == compare(name):
                 return new
-    return name
+    return IGNORE if _singular(name) in _IGNORED else name
 
 
 def entries_for(names: Iterable[str], class_map: ClassMap) -> ClassMap:

@@ -13,8 +13,8 @@ Encoding = Literal["log", "packed", "metres"]
 ChannelEncoding = Literal["auto", "log", "packed"]
 
 HOW_TO_SCALE = (
-    "for millimetres, say, pass `--depth-encoding metres --depth-scale 0.001`, "
-    "or set `depth_encoding` and `depth_scale` in a config"
+    "pass `--depth-encoding metres` with `--depth-scale 0.001` for millimetres or "
+    "`--depth-scale 0.00390625` for KITTI's 1/256 m (`depth_encoding`, `depth_scale` in a config)"
 )
 FAR_METRES = 1000.0
 _LOG_RANGE = 5.70378
@@ -25,6 +25,14 @@ def metres_to_log(metres: np.ndarray) -> np.ndarray:
     """Log depth in 0-1. Holes (0 or NaN) read as the far plane."""
     known = np.where(metres > 0, metres, np.float32(FAR_METRES))
     return np.clip(1 + np.log(known / FAR_METRES) / _LOG_RANGE, 0, 1)
+
+
+def known(levels: np.ndarray) -> np.ndarray:
+    """Where uint8 log depth is a measured distance.
+
+    255 is the sky or a hole. 0 and 1 are anything within 3.4 m, which CARLA clamps to level 1.
+    """
+    return levels - np.uint8(2) < 253  # 0 and 1 wrap round
 
 
 def recognise(channels: np.ndarray) -> Literal["log", "packed"]:
@@ -42,13 +50,22 @@ def recognise(channels: np.ndarray) -> Literal["log", "packed"]:
 
 @dataclass(frozen=True, eq=False)
 class Depth:
-    """A depth map as it came: uint8 HxW or HxWx3 (log), uint8 HxWx3 (packed), float HxW."""
+    """A depth map as it came: uint8 HxW or HxWx3 (log), uint8 HxWx3 (packed), float HxW (metres).
+
+    `focal` is the camera's focal length in this map's pixels, or None if it is unknown.
+    """
 
     values: np.ndarray
     encoding: Encoding
+    focal: float | None = None
 
     @classmethod
-    def of(cls, values: np.ndarray, encoding: Encoding | Literal["auto"] = "auto") -> Self:
+    def of(
+        cls,
+        values: np.ndarray,
+        encoding: Encoding | Literal["auto"] = "auto",
+        focal: float | None = None,
+    ) -> Self:
         """Check `values` against the encoding, or recognise it where that is unambiguous."""
         if values.ndim == 3 and values.shape[2] == 1:
             values = values[..., 0]
@@ -59,18 +76,24 @@ class Depth:
         if encoding == "metres":
             if values.ndim == 3 and not np.array_equal(values, values[..., [0, 0, 0]], True):
                 raise InputError("depth in metres must have one channel, or three equal ones")
-            return cls(
-                (values if values.ndim == 2 else values[..., 0]).astype(np.float32), encoding
-            )
+            metres = values if values.ndim == 2 else values[..., 0]
+            return cls(metres.astype(np.float32), encoding, focal)
         if values.dtype != np.uint8:
             raise InputError(f"{values.dtype} depth has no known unit; {HOW_TO_SCALE}")
         if encoding == "packed" and values.ndim != 3:
             raise InputError("packed depth must have three channels, not one")
         if encoding == "auto":
             encoding = recognise(values) if values.ndim == 3 else "log"
-        return cls(values, encoding)
+        return cls(values, encoding, focal)
+
+    def measured(self) -> np.ndarray:
+        """HxW bool: false for holes, the sky, and what log depth clips for being too near."""
+        if self.encoding == "log":
+            return known(self.log_grey())
+        return (self.metres() > 0) & (self.log_grey() < 255)
 
     def metres(self) -> np.ndarray:
+        """HxW float32 distances along the view axis. They mean something where `measured`."""
         if self.encoding == "log":
             levels = self.log_grey().astype(np.float32)
             return FAR_METRES * np.exp((levels / 255 - 1) * _LOG_RANGE)
@@ -112,6 +135,7 @@ class Depth:
         )
 
     def towards(self, other: "Depth", share: np.ndarray) -> "Depth":
+        """Moved by an HxW `share` (0-1) of the way to `other`, as detectors would get it."""
         return self._from_codes(np.rint(self._codes() * (1 - share) + other._codes() * share))
 
     def at(self, metres: np.ndarray) -> "Depth":
@@ -119,11 +143,13 @@ class Depth:
         return self._from_codes(np.rint(self._coded(metres)))
 
     def with_noise(self, deviation: float, rng: np.random.Generator) -> "Depth":
-        """Each distance off by a normal share of itself. Holes and the far plane stay."""
+        """Each distance off by a normal share of itself. What is not `measured` stays."""
         metres = self.metres()
-        measured = (metres > 0) & (self.log_grey() < 255)
         noisy = metres * (1 + rng.normal(0, deviation, metres.shape))
-        return self.at(np.where(measured, noisy, FAR_METRES))
+        noisy = np.where(self.measured(), noisy.clip(1e-3), metres)
+        if self.encoding == "metres":
+            return replace(self, values=noisy.astype(np.float32))
+        return self.at(noisy)
 
     def _codes(self) -> np.ndarray:
         packed = self.encoding == "packed"
@@ -136,5 +162,5 @@ class Depth:
 
     def _from_codes(self, codes: np.ndarray) -> "Depth":
         if self.encoding != "packed":
-            return Depth(codes.astype(np.uint8), "log")
-        return Depth(codes.astype("<u4")[..., None].view(np.uint8)[..., :3], "packed")
+            return Depth(codes.astype(np.uint8), "log", self.focal)
+        return Depth(codes.astype("<u4")[..., None].view(np.uint8)[..., :3], "packed", self.focal)

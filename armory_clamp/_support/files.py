@@ -11,7 +11,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from armory_clamp._support.errors import InputError
 
@@ -40,6 +40,10 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: no such file") from None
     except UnidentifiedImageError:
         raise InputError(f"{path}: not a readable {kind} (unknown format)") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not a readable {kind}; save it as UTF-8 text") from None
+    except MemoryError:
+        raise InputError(f"{path}: too large for the memory that is free") from None
     except _DECODING_FAULTS as error:
         raise InputError(f"{path}: not a readable {kind} ({error})") from None
 
@@ -52,10 +56,22 @@ def inside(name: str, listed_in: Path) -> Path:
     return path
 
 
+def read_bytes(path: Path) -> bytes:
+    with reading(path, "file"):
+        _check_size(path)
+        return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8 or UTF-16, with or without a byte order mark."""
+    with reading(path, "text file"):
+        content = read_bytes(path)
+        return content.decode(json.detect_encoding(content))
+
+
 def read_json(path: Path) -> Any:
     with reading(path, "JSON file"):
-        _check_size(path)
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
 
 
 def read_array(path: Path) -> np.ndarray:
@@ -88,9 +104,30 @@ def _check_size(path: Path) -> None:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes")
 
 
-def read_rgb(path: Path) -> np.ndarray:
-    """An image as HxWx3 uint8."""
+def read_header(path: Path) -> tuple[int, int, int]:
+    """An image's stored width and height, and its EXIF orientation: 1 is upright, up to 8."""
+    with reading(path, "image"), Image.open(path) as image:
+        check_pixels(image.size, path)
+        # The base class's method reads the header alone; PNG's own would decode the pixels.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        is_pending = orientation in range(2, 9) and image.format != "TIFF"  # Pillow turns a TIFF
+        return *image.size, int(orientation or 1) if is_pending else 1
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Stored pixels as a viewer displays them under an EXIF orientation."""
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return np.ascontiguousarray(pixels[::rows, ::columns])
+
+
+def read_rgb(path: Path, exif: bool = True) -> np.ndarray:
+    """An image as HxWx3 uint8: as a viewer displays it or, without `exif`, as it is stored."""
     pixels = read_array(path)
+    if exif and path.suffix.lower() != ".npy":
+        pixels = upright(pixels, read_header(path)[2])
     if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
         pixels = (pixels >> 8).astype(np.uint8)
     if pixels.dtype != np.uint8:
@@ -102,9 +139,7 @@ def files_digest(paths: Iterable[Path]) -> str:
     """A hash of the files' content."""
     digest = hashlib.sha256()
     for path in paths:
-        with reading(path, "file"):
-            _check_size(path)
-            digest.update(path.read_bytes())
+        digest.update(read_bytes(path))
     return digest.hexdigest()
 
 

@@ -1,9 +1,11 @@
 """What several commands share."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,51 +16,130 @@ if TYPE_CHECKING:
 
     from armory_clamp.datasets import FolderSettings, FrameFolder
 
+LABELLED = "A COCO, YOLO, Pascal VOC or KITTI folder, a COCO file, or YOLO's YAML."
+ANY_DATA = "Labelled data, a folder with rgb/ and perhaps depth/, a folder of images, or an image."
 
-class DepthEncoding(StrEnum):
-    auto = "auto"
-    log = "log"
-    packed = "packed"
-    metres = "metres"
-
-
-LABELLED = "A COCO folder, or its annotation file."
-ANY_DATA = (
-    "A COCO folder or file, a folder with rgb/ and perhaps depth/, a folder of images, or an image."
-)
-EncodingOption = Annotated[DepthEncoding, typer.Option(help="How the depth files are encoded.")]
-ScaleOption = Annotated[float, typer.Option(help="Metres per unit, for the encoding 'metres'.")]
-ClassMapOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME=CLASS",
-        help="Count a category as pedestrian, vehicle or traffic_light, or as none. Repeatable.",
-    ),
-]
+LabelFormat = StrEnum("LabelFormat", "coco yolo voc kitti")
+BoxFormat = StrEnum("BoxFormat", "xywh xyxy cxcywh")
+BoxUnits = StrEnum("BoxUnits", "pixels fractions")
+Crowds = StrEnum("Crowds", "ignore objects")
+Exif = StrEnum("Exif", "apply ignore")
+DepthEncoding = StrEnum("DepthEncoding", "auto log packed metres")
 
 
-def folder_settings(encoding: str, scale: float, class_map: list[str] | None) -> "FolderSettings":
+def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options about reading data, as its parameter `reading: FolderSettings`."""
+    own = inspect.signature(command).parameters
+    added = inspect.signature(_data_options).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        reading = _folder_settings({name: given.pop(name) for name in added})
+        command(**given, reading=reading)
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for name, parameter in {**own, **added}.items()
+        if name != "reading"
+    ]
+    # Typer reads both of these.
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _data_options(
+    class_map: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=CLASS",
+            help="Count a category as another class, drop it with `none`, or make its boxes "
+            "ignored regions with `ignore`. Repeatable.",
+        ),
+    ] = None,
+    label_format: Annotated[
+        LabelFormat | None, typer.Option(help="Which labels to read, if a folder holds several.")
+    ] = None,
+    subset: Annotated[
+        str | None,
+        typer.Option(
+            "--subset",
+            "--split",
+            metavar="NAME",
+            help="The data's own split to read. Default: val to score, and train to fit.",
+        ),
+    ] = None,
+    box_format: Annotated[
+        BoxFormat | None, typer.Option(help="A box's four numbers. Default: the format's own.")
+    ] = None,
+    box_units: Annotated[
+        BoxUnits | None, typer.Option(help="Fractions are 0-1. Default: the format's own.")
+    ] = None,
+    crowds: Annotated[
+        Crowds | None, typer.Option(help="What crowds and difficult boxes are. Default: ignore.")
+    ] = None,
+    exif: Annotated[
+        Exif | None,
+        typer.Option(help="Ignore EXIF rotation if labels are on raw pixels. Default: apply."),
+    ] = None,
+    depth_folder: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The folder of depth files. Default: depth.")
+    ] = None,
+    depth_encoding: Annotated[
+        DepthEncoding | None, typer.Option(help="How the depth files are encoded. Default: auto.")
+    ] = None,
+    depth_scale: Annotated[
+        float | None, typer.Option(help="Metres per unit, for the encoding 'metres'.")
+    ] = None,
+    depth_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="BLACK WHITE", help="For linear grey depth: the metres of its ends."),
+    ] = None,
+    fov: Annotated[
+        float | None, typer.Option(help="The camera's horizontal field of view, in degrees.")
+    ] = None,
+    focal: Annotated[
+        float | None, typer.Option(help="The camera's focal length, in pixels.")
+    ] = None,
+    scene_tolerance: Annotated[
+        float | None,
+        typer.Option(help="How much frames of one scene may differ; 0 keeps all apart."),
+    ] = None,
+) -> None:
+    """Declares the options. Each is named as its field of `FolderSettings`."""
+
+
+def _folder_settings(options: dict[str, Any]) -> "FolderSettings":
     from armory_clamp._support.settings import parse
-    from armory_clamp.classes import our_class
+    from armory_clamp.classes import IGNORE
     from armory_clamp.datasets import FolderSettings
 
-    classes: dict[str, str | None] = {}
-    for entry in class_map or ():
-        name, _, ours = (part.strip() for part in entry.rpartition("="))
-        if not name:
+    class_map: dict[str, str | None] = {}
+    for entry in options.pop("class_map") or ():
+        name, _, new = (part.strip() for part in entry.rpartition("="))
+        if not (name and new):
             raise InputError(f"--class-map: expected NAME=CLASS, such as rider=pedestrian: {entry}")
-        classes[name] = None if ours.lower() == "none" else our_class(ours) or ours
-    settings = {"depth_encoding": str(encoding), "depth_scale": scale, "class_map": classes}
-    return parse(FolderSettings, settings, "options")
+        class_map[name] = {"none": None, IGNORE: IGNORE}.get(new.lower(), new)
+    given = {
+        name: str(value) if isinstance(value, StrEnum) else value
+        for name, value in options.items()
+        if value is not None
+    }
+    return parse(FolderSettings, given | {"class_map": class_map}, "options")
 
 
-def open_folders(paths: Sequence[Path], settings: "FolderSettings") -> list["FrameFolder"]:
+def open_folders(
+    paths: Sequence[Path], settings: "FolderSettings", to_fit: bool = False
+) -> list["FrameFolder"]:
+    """Each path's frames, checked. With `to_fit`, those of its train split if it has one."""
     from armory_clamp.classes import check_class_map
     from armory_clamp.datasets import FrameFolder
 
-    folders = [FrameFolder(path, settings) for path in paths]
-    categories = (name for folder in folders for name in folder.categories)
+    folders = [FrameFolder(path, settings, to_fit) for path in paths]
+    categories = [name for folder in folders for name in folder.categories]
     check_class_map(categories, settings.class_map, "the data")
+    for folder in folders:
+        folder.check()
     return folders
 
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from numba import njit
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from armory_clamp.classes import find_label
 from armory_clamp.constraints.base import Constraint
@@ -20,20 +20,25 @@ _SLACK = 0.15  # of a box's size, by which it may miss its object's outline
 
 
 class Boxes(Constraint):
-    """It changes no pixel. `sizes` holds each class's least and greatest; see `Measures`."""
+    """It changes no pixel. `sizes` holds each class's least and greatest; see `Measures`.
+
+    `focal` is that of the camera that `sizes` were fitted on, in pixels of an 800x600 frame. Where
+    both it and a frame's own are known, sizes are converted; otherwise they are one camera.
+    """
 
     kind: Literal["boxes"] = "boxes"
     surface: Surface = Surface()
     max_surface: float = Field(default=0.55, ge=0, le=1)
     min_outline: float = Field(default=0.2, ge=0, le=1)
     sizes: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
+    focal: PositiveFloat | None = None
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
         return np.zeros(rgb.shape[:2], bool)
 
     def keeps(self, boxes: np.ndarray, names: Sequence[str], depth: Depth) -> np.ndarray:
         """For each of Nx4 boxes with these class names, whether it may be a real object."""
-        seen = Measures.of(boxes, depth, self.surface)
+        seen = Measures.of(boxes, depth, self.surface, self.focal)
         limits = {name: self._size_limits(name) for name in set(names)}
         least, most = np.reshape([limits[name] for name in names], (-1, 2)).T
         fits = (seen.far_size >= least) & (seen.near_size <= most)
@@ -63,9 +68,12 @@ class Measures(NamedTuple):
     on_surface: np.ndarray
 
     @classmethod
-    def of(cls, boxes: np.ndarray, depth: Depth, surface: Surface) -> "Measures":
+    def of(
+        cls, boxes: np.ndarray, depth: Depth, surface: Surface, focal: float | None = None
+    ) -> "Measures":
+        """For Nx4 boxes. Sizes are as a camera of that `focal` would see them; see `Boxes`."""
         levels, step = despeckled(depth), max(1, surface.step - 1)
-        lying, upright = surface.parts(levels)
+        lying, upright = surface.parts(levels, depth.focal)
         extents, limit = boxes[:, 2:] - boxes[:, :2], levels.shape[::-1]
 
         def pixels(margin: np.ndarray | float, shrink: np.ndarray | float = 1) -> np.ndarray:
@@ -79,6 +87,8 @@ class Measures(NamedTuple):
         near, far, known = _levels_inside(levels, inner).T
         near, far = Depth(np.array([near, far], np.uint8), "log").metres()
         side = extents.max(axis=1) * 1000 / scaled(1000, levels.shape)
+        if focal and depth.focal:
+            side = extents.max(axis=1) * focal / depth.focal
         across, turned = _rows_crossing(levels, step, inner, outer), [1, 0, 3, 2]
         down = _rows_crossing(levels.T, step, inner[:, turned], outer[:, turned])
         cells = pixels(0, np.divide(limit, lying.shape[::-1])).clip(0, lying.shape[::-1] * 2)
@@ -95,10 +105,10 @@ def _levels_inside(levels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         for y in range(top, bottom, 1 + (bottom - top) // 32):
             for x in range(left, right, 1 + (right - left) // 32):
                 counts[levels[y, x]] += 1
-        known = counts[1:255].cumsum()
+        known = counts[2:255].cumsum()  # the levels that `depth.known` accepts
         if known[-1]:
-            found[index, 0] = 1 + np.searchsorted(known, known[-1] // 10, side="right")
-            found[index, 1] = 1 + np.searchsorted(known, known[-1] * 6 // 10, side="right")
+            found[index, 0] = 2 + np.searchsorted(known, known[-1] // 10, side="right")
+            found[index, 1] = 2 + np.searchsorted(known, known[-1] * 6 // 10, side="right")
             found[index, 2] = known[-1] / counts.sum()
     return found
 

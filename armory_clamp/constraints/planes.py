@@ -11,11 +11,6 @@ from armory_clamp.depth import Depth
 _INVERSE_METRES = 1 / Depth(np.arange(256, dtype=np.uint8)[None], "log").metres()[0]
 
 
-def known(levels: np.ndarray) -> np.ndarray:
-    """Log depth's two ends also stand for holes, the sky and what is too near to measure."""
-    return levels - np.uint8(1) < 254  # 0 wraps round
-
-
 def despeckled(depth: Depth) -> np.ndarray:
     """Log depth without isolated holes and outliers."""
     return cv2.medianBlur(depth.log_grey(), 3)

@@ -8,16 +8,19 @@ from numba import njit
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from armory_clamp.constraints.base import SmoothingConstraint
-from armory_clamp.constraints.planes import Planes, despeckled, known, steps
+from armory_clamp.constraints.planes import Planes, despeckled, steps
 from armory_clamp.constraints.smoothing import SmoothField, scaled
-from armory_clamp.depth import Depth
+from armory_clamp.depth import Depth, known
 
 _CELL = 4
 _WINDOW = 7  # cells
 
 
 class Surface(SmoothingConstraint):
-    """Its mask depends on depth alone. Lengths are pixels of an 800x600 frame."""
+    """Its mask depends on depth alone. Lengths are pixels of an 800x600 frame.
+
+    `focal` is the focal length that is assumed for depth whose own is unknown.
+    """
 
     kind: Literal["surface"] = "surface"
     strict: bool = False
@@ -32,15 +35,17 @@ class Surface(SmoothingConstraint):
         height, width = rgb.shape[:2]
         if depth is None:
             return np.zeros((height, width), bool)
-        lying, upright = self.parts(despeckled(depth))
+        lying, upright = self.parts(despeckled(depth), depth.focal)
         cell = scaled(_CELL, rgb.shape)
         cells = cv2.resize(lying | upright, None, None, cell, 1, cv2.INTER_NEAREST_EXACT)
         pixels = cells.repeat(cell, axis=0)[:height, :width]
         return pixels.view(bool) & known(depth.log_grey())
 
-    def parts(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def parts(
+        self, levels: np.ndarray, focal: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Grids of cells, 1 on surfaces: those that lie, as a road does, and those that stand."""
-        levels, planes, cell = self.measure(levels)
+        levels, planes, cell = self.measure(levels, focal)
         faults = ((steps(levels) > self.step) | ~known(levels)).view(np.uint8)
         broken = cv2.dilate(faults, _square(cell), anchor=(0, 0))[::cell, ::cell]
         flat = (planes.residual <= self.tolerance) & (cv2.dilate(broken, _square(_WINDOW)) == 0)
@@ -51,9 +56,14 @@ class Surface(SmoothingConstraint):
         )
         return lying, upright
 
-    def measure(self, levels: np.ndarray) -> tuple[np.ndarray, Planes, int]:
-        """Log depth padded to whole cells, the planes that fit it, and the cells' side."""
-        cell, focal = scaled(_CELL, levels.shape), scaled(self.focal, levels.shape)
+    def measure(
+        self, levels: np.ndarray, focal: float | None = None
+    ) -> tuple[np.ndarray, Planes, int]:
+        """Log depth padded to whole cells, the planes that fit it, and the cells' side.
+
+        `focal` is the focal length in pixels of `levels`, if it is known.
+        """
+        cell, focal = scaled(_CELL, levels.shape), focal or scaled(self.focal, levels.shape)
         rows, columns = (-length % cell for length in levels.shape)
         levels = cv2.copyMakeBorder(levels, 0, rows, 0, columns, cv2.BORDER_REPLICATE)
         return levels, Planes.fit(levels, cell, _WINDOW, focal), cell

@@ -1,39 +1,31 @@
-"""Frames on disk: a COCO folder or file, rgb/ and depth/, plain images, or one image."""
+"""Frames on disk: labelled as COCO, YOLO, Pascal VOC or KITTI, or plain pictures."""
 
 import copy
 import logging
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
 
 from armory_clamp._support.errors import InputError
-from armory_clamp._support.files import files_digest, read_array, read_rgb
+from armory_clamp._support.files import files_digest, read_array, read_header, read_rgb
+from armory_clamp._support.sampling import spread
 from armory_clamp._support.settings import Settings, parse_file
-from armory_clamp.classes import ClassMap, number_categories
-from armory_clamp.datasets.listing import annotations_hint, list_frames
-from armory_clamp.depth import FAR_METRES, HOW_TO_SCALE, Depth
-from armory_clamp.frame import Frame, Objects
+from armory_clamp.classes import ANY_CLASS
+from armory_clamp.datasets.boxes import BoxTable
+from armory_clamp.datasets.depth_files import DepthFiles
+from armory_clamp.datasets.listing import choose_split, find_splits
+from armory_clamp.datasets.paths import check_names
+from armory_clamp.datasets.scenes import Scenes, hold_out
+from armory_clamp.datasets.settings import FolderSettings, option
+from armory_clamp.depth import Depth
+from armory_clamp.frame import Frame
 from armory_clamp.site import PatchSite
 
 log = logging.getLogger(__name__)
 
-
-class FolderSettings(Settings):
-    depth_encoding: Literal["auto", "log", "packed", "metres"] = "auto"
-    depth_scale: PositiveFloat = 1.0
-    class_map: ClassMap = Field(default={})
-    view_pattern: re.Pattern[str] = re.compile(r"(?i)[_-](left|right)$")
-    placements: Path | None = None
-
-    @model_validator(mode="after")
-    def _scale_needs_metres(self) -> Self:
-        if self.depth_scale != 1 and self.depth_encoding != "metres":
-            raise ValueError("depth_scale applies only to the depth encoding 'metres'")
-        return self
+_HEADERS_CHECKED = 2000
 
 
 class _Placement(Settings):
@@ -42,118 +34,179 @@ class _Placement(Settings):
 
 
 class FrameFolder:
-    """The frames under `path`. A frame's name is its path below `rgb/`, without the suffix."""
+    """The frames of one split under `path`. Each is read when it is asked for.
 
-    def __init__(self, path: str | Path, settings: FolderSettings | None = None) -> None:
+    The split is `settings.subset`, or else the one to score. With `to_fit`, the data's train split
+    comes first. `categories` has the names in the label files, and `classes` the names by label
+    after the class map.
+    """
+
+    def __init__(
+        self, path: str | Path, settings: FolderSettings | None = None, to_fit: bool = False
+    ) -> None:
         self.path = Path(path).expanduser()
-        self.settings = settings or FolderSettings()
-        self._listing = list_frames(self.path, self.settings.class_map)
-        self._root, self._entries = self._listing.root, self._listing.entries
-        named = self._root if self.path.name == "annotations.json" else self.path
-        self.name = "/".join(named.resolve().parts[-2:])
-        self.categories = self._listing.categories
-        self.classes = number_categories(self.categories, self.settings.class_map)[0]
-        self._announced: set[str] = set()
-        self._placements_file = self.settings.placements or self._root / "placements.json"
-        self._placements = self._read_placements()
+        self.settings = settings = settings or FolderSettings()
+        splits = find_splits(self.path, settings.label_format)
+        wanted = settings.subset or ("train" if to_fit and "train" in splits else None)
+        self.splits, self.split = list(splits), choose_split(self.path, splits, wanted)
+        labels = splits[self.split]()
+        if not labels.pictures:
+            raise InputError(f"{self.path}: holds no images")
+        check_names(labels.root, ((each.name, each.file) for each in labels.pictures))
+        self.label_format, self.label_source = labels.format, labels.source
+        self.categories = labels.categories
+        self._root, self._pictures = labels.root, labels.pictures
+        self._kept = list(range(len(self._pictures)))
+        self.name = self._name()
+        self._boxes = BoxTable(labels, settings, self._checked_size)
+        self.classes = self._boxes.classes
+        is_whole = bool(labels.source) or self.path.is_dir()  # and not one picture
+        self._depth = DepthFiles(labels, settings, is_whole)
+        views = [settings.view_pattern.sub("", each.name) for each in self._pictures]
+        self._scenes = Scenes(views, self._read_rgb, settings.scene_tolerance)
+        self._placements_file = settings.placements or self._root / "placements.json"
+        has_placements = settings.placements or (is_whole and self._placements_file.is_file())
+        self._placements = self._read_placements() if has_placements else {}
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._kept)
 
     def __iter__(self) -> Iterator[Frame]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Frame:
-        entry = self._entries[index]
-        rgb = read_rgb(self._root / entry.rgb)
-        height, width = rgb.shape[:2]
-        objects = crowds = Objects()
-        if labels := entry.labels:
-            if all(labels.size) and labels.size != (width, height):
-                raise InputError(
-                    f"{self._root / entry.rgb}: it is {width}x{height}, but "
-                    f"{self._listing.annotations} says {labels.size[0]}x{labels.size[1]}"
-                )
-            objects = _clipped(labels.objects, width, height)
-            crowds = _clipped(labels.crowds, width, height)
-        depth = self._read_depth(self._root / entry.depth, (height, width)) if entry.depth else None
-        site = self._site(entry.name, height, width)
-        return Frame(entry.name, rgb, depth, objects, crowds, site, self.scene(index), self.classes)
+        own = self._kept[index]
+        name, (width, height) = self._pictures[own].name, self._checked_size(own)
+        objects, crowds = self._boxes.of(own, width, height)
+        rgb, depth = self._read_rgb(own), self._read_depth(own, width, height)
+        site = self._site(name, height, width)
+        return Frame(name, rgb, depth, objects, crowds, site, self.scene(index), self.classes)
+
+    @property
+    def has_train_split(self) -> bool:
+        """Whether the data has a train split of its own, other than these frames."""
+        return "train" in self.splits and self.split != "train"
 
     def scene(self, index: int) -> str:
-        return self.settings.view_pattern.sub("", self._entries[index].name)
+        return self._scenes.name(self._kept[index])
 
-    def divided(self, every: int) -> tuple["FrameFolder", "FrameFolder"]:
+    def scene_groups(self) -> list[int]:
+        """A number for each frame, the same throughout a scene."""
+        return self._scenes.groups(self._kept)
+
+    def part(self, indices: Sequence[int], note: str = "") -> Self:
+        """These frames alone, with `note` after the name."""
+        part = copy.copy(self)
+        part._kept, part.name = [self._kept[index] for index in indices], self.name + note
+        return part
+
+    def divided(self, every: int) -> tuple[Self, Self]:
         """Without each `every`-th scene, and with those scenes alone."""
-        scenes = list(dict.fromkeys(map(self.scene, range(len(self)))))
-        if len(scenes) < 2:
-            raise InputError(f"{self.path}: holds one scene, so none can be held out")
-        held_out = set(scenes[1::every])
-        parts = copy.copy(self), copy.copy(self)
-        for part, wanted in zip(parts, (False, True), strict=True):
-            listed = enumerate(self._entries)
-            part._entries = [e for i, e in listed if (self.scene(i) in held_out) == wanted]
-        parts[1].name += " (held out)"
-        return parts
+        scored, held_out = hold_out(self.scene_groups(), every, self.path)
+        return self.part(scored), self.part(held_out, " (held out)")
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail in the middle of a long run, from a sample."""
+        for index in spread(len(self), _HEADERS_CHECKED):
+            self._checked_size(self._kept[index])
+        for index in spread(len(self), 3):
+            self._read_depth(self._kept[index], *self._checked_size(self._kept[index]))
+        objects, regions = self._boxes.labels(self._kept)
+        if 0 < len(objects) < (crowds := np.count_nonzero(regions != ANY_CLASS)):
+            log.warning("%s: %d boxes are %s", self.label_source, crowds, _about_crowds())
 
     def require_labels(self) -> None:
-        if not self._listing.annotations:
+        """`check`, and refuse frames that have no object to score."""
+        if not self.label_source:
             raise InputError(
-                f"{self.path}: has no annotations.json, and this needs COCO labels"
-                + annotations_hint(self.path)
+                f"{self.path}: has no labels, and this needs them: a COCO file such as "
+                "annotations.json, or YOLO, Pascal VOC or KITTI files"
             )
+        objects, regions = self._boxes.labels(self._kept)
+        if not len(objects):
+            cause = "no box belongs to any of its pictures"
+            if (regions != ANY_CLASS).any():
+                cause = f"all its boxes are {_about_crowds()}"
+            elif len(self._boxes):
+                cause = f"all its boxes are dropped or ignored; see {option('class_map', 'A=B')}"
+            raise InputError(f"{self.label_source}: there is no object to score: {cause}")
+        self.check()
 
     def class_counts(self) -> dict[str, int]:
-        listed = [entry.labels.objects.labels for entry in self._entries if entry.labels]
-        counts = np.bincount(np.concatenate([[0], *listed]), minlength=len(self.classes) + 1)
+        """The number of objects that the label files hold, by class name."""
+        counts = np.bincount(self._boxes.labels(self._kept)[0], minlength=len(self.classes) + 1)
         return {name: int(counts[label]) for label, name in self.classes.items()}
 
+    def region_count(self) -> int:
+        """The number of crowds, difficult objects and ignored regions."""
+        return len(self._boxes.labels(self._kept)[1])
+
     def names(self) -> list[str]:
-        return [entry.name for entry in self._entries]
+        return [self._pictures[own].name for own in self._kept]
 
     def rgb(self, index: int) -> np.ndarray:
         """A frame's picture alone, for work that needs nothing else."""
-        return read_rgb(self._root / self._entries[index].rgb)
+        return self._read_rgb(self._kept[index])
 
     def rgb_digest(self) -> str:
         """A hash of the picture files' content."""
-        return files_digest(self._root / entry.rgb for entry in self._entries)
+        return files_digest(self._root / self._pictures[own].file for own in self._kept)
 
     def files(self) -> Iterator[Path]:
         """Every RGB, depth and mask file."""
-        yield from (self._root / file for e in self._entries for file in (e.rgb, e.depth) if file)
+        for own in self._kept:
+            yield self._root / self._pictures[own].file
+            yield from (self._root / file for file in self._depth.files[own : own + 1])
         masks = (placement.mask for placement in self._placements.values())
         yield from (self._placements_file.parent / mask for mask in masks if mask)
 
-    def _read_depth(self, path: Path, shape: tuple[int, int]) -> Depth:
-        values = read_array(path)
-        try:
-            depth = Depth.of(values, self.settings.depth_encoding)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        if values.shape[:2] != shape:
+    def _name(self) -> str:
+        named = self.path.parent if self.path.name == "annotations.json" else self.path
+        parts = named.resolve().parts
+        return "/".join((*parts, self.split)[-2:] if len(self.splits) > 1 else parts[-2:])
+
+    def _read_rgb(self, own: int) -> np.ndarray:
+        return read_rgb(self._root / self._pictures[own].file, self.settings.exif == "apply")
+
+    def _checked_size(self, own: int) -> tuple[int, int]:
+        """A picture's width and height as it is read, which its labels must not contradict."""
+        picture = self._pictures[own]
+        width, height, orientation = read_header(self._root / picture.file)
+        if orientation > 4 and self.settings.exif == "apply":
+            width, height = height, width
+        if picture.size in (None, (width, height)):
+            return width, height
+        hint = ""
+        if orientation > 4 and picture.size == (height, width):
+            other = "ignore" if self.settings.exif == "apply" else "apply"
+            hint = f"; it has an EXIF rotation, so pass {option('exif', other)}"
+        raise InputError(
+            f"{self._root / picture.file}: it is {width}x{height}, but {picture.label_file} "
+            f"says {'x'.join(map(str, picture.size or ()))}{hint}"
+        )
+
+    def _read_depth(self, own: int, width: int, height: int) -> Depth | None:
+        if not self._depth.files:
+            return None
+        picture = self._pictures[own]
+        depth = self._depth.read(own, self.settings.focal_length(width) or picture.focal)
+        if (shape := depth.values.shape[:2]) != (height, width):
+            is_turned = shape == (width, height) and read_header(self._root / picture.file)[2] > 4
             raise InputError(
-                f"{path}: depth is {values.shape[1]}x{values.shape[0]}, "
-                f"but its RGB is {shape[1]}x{shape[0]}"
+                f"{self._root / self._depth.files[own]}: depth is {shape[1]}x{shape[0]}, "
+                f"but its RGB is {width}x{height}"
+                + (f"; that has an EXIF rotation, see {option('exif', 'ignore')}" * is_turned)
             )
-        if self.settings.depth_encoding == "auto" and depth.encoding not in self._announced:
-            self._announced.add(depth.encoding)
-            log.info("%s: reading depth as CARLA's %r encoding", self.path, depth.encoding)
-        if depth.encoding != "metres":
-            return depth
-        if self.settings.depth_scale == 1 and values.dtype.kind != "f" and _is_out_of_sight(values):
-            raise InputError(f"{path}: its whole numbers cannot be metres; {HOW_TO_SCALE}")
-        return Depth(depth.values * self.settings.depth_scale, "metres")
+        return depth
 
     def _read_placements(self) -> dict[str, _Placement]:
-        is_whole = self._listing.annotations or self.path.is_dir()
-        if not (self.settings.placements or (is_whole and self._placements_file.is_file())):
-            return {}
         placements = parse_file(dict[str, _Placement], self._placements_file)
-        if unknown := sorted(set(placements) - set(self.names())):
+        unknown = sorted(set(placements) - set(self.names()))
+        # One file serves every split, and a train split needs no sites.
+        if unknown and not (self.split == "train" and len(self.splits) > 1):
             raise InputError(
                 f"{self._placements_file}: no frame is named {unknown[0]!r}; "
-                f"names look like {self._entries[0].name!r}"
+                f"names look like {self._pictures[0].name!r}"
             )
         return placements
 
@@ -168,14 +221,8 @@ class FrameFolder:
             raise InputError(f"{self._placements_file}: {name}: {error}") from None
 
 
-def _is_out_of_sight(values: np.ndarray) -> bool:
-    """Whether most of what was measured lies beyond the far plane. The extremes are holes."""
-    sample = values[::8, ::8]
-    measured = sample[(sample > 0) & (sample < sample.max())]
-    return measured.size > 0 and bool(np.median(measured) > FAR_METRES)
-
-
-def _clipped(objects: Objects, width: int, height: int) -> Objects:
-    boxes = objects.boxes.clip(0, np.array([width, height] * 2, np.float32))
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return Objects(boxes[kept], objects.labels[kept])
+def _about_crowds() -> str:
+    return (
+        "marked as crowds (iscrowd) or as difficult, which count neither way. Exports of masks "
+        f"mark all so; to score them, pass {option('crowds', 'objects')}"
+    )

@@ -1,122 +1,78 @@
-"""Which files under a path are frames, and what each is named."""
+"""Which splits a path holds, in any format, and which of them is meant."""
 
-import os
-from dataclasses import dataclass
-from itertools import product
+from functools import partial
 from pathlib import Path
-from unicodedata import normalize
 
 from armory_clamp._support.errors import InputError
-from armory_clamp._support.files import inside
-from armory_clamp.classes import ClassMap
-from armory_clamp.datasets.coco import LabelledImage, read_coco
+from armory_clamp.datasets.formats import FORMATS
+from armory_clamp.datasets.formats.base import WHOLE, Labels, Picture, Splits
+from armory_clamp.datasets.paths import (
+    PICTURE_SUFFIXES,
+    frame_name,
+    list_files,
+    split_named,
+    subfolder,
+    subfolders,
+)
+from armory_clamp.datasets.settings import option
 
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """Its files are paths below the listing's root."""
-
-    name: str
-    rgb: str
-    depth: str | None
-    labels: LabelledImage | None
-
-
-@dataclass(frozen=True, eq=False)
-class Listing:
-    root: Path
-    annotations: Path | None
-    categories: list[str]
-    entries: list[Entry]
+_SCORED_FIRST = ("dev", WHOLE, "val", "test")
+_MOST_SUBFOLDERS = 20  # more are recordings or classes, and not splits
 
 
-def list_frames(path: Path, class_map: ClassMap) -> Listing:
+def find_splits(path: Path, label_format: str) -> Splits:
+    """The labelled splits at `path` and in its subfolders or, if it has none, its pictures."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    root, annotations = path if path.is_dir() else path.parent, _annotations(path)
-    categories: list[str] = []
-    files: list[tuple[str, LabelledImage | None]]
-    if annotations:
-        if path.is_file() and root.absolute().name == "annotations":  # COCO's own layout
-            root = Path(os.path.normpath(root / ".."))
-        images, categories = read_coco(annotations, class_map)
-        files = [(_locate(image.file_name, root, annotations), image) for image in images]
-    elif path.is_file():
-        files = [(path.name, None)]
-    elif (path / "rgb").is_dir():
-        files = [(f"rgb/{file}", None) for file in _list(path / "rgb", _IMAGE_SUFFIXES)]
+    splits, plain = _own_splits(path, label_format), partial(_plain_pictures, path)
+    if splits and WHOLE not in splits:
+        return splits
+    folders = subfolders(path)
+    if splits or len(folders) > _MOST_SUBFOLDERS or plain().pictures:
+        folders = [folder for folder in folders if folder.name in ("dev", "train")]
+    nested = {f.name: found for f in folders if (found := _own_splits(f, label_format))}
+    if not splits and len(nested) == 1 and not split_named(only := min(nested)):
+        return nested[only]  # an archive's own folder, such as VOCdevkit/VOC2007
+    usual_names = [split_named(name) for name in nested]
+    for (name, found), usual in zip(nested.items(), usual_names, strict=True):
+        if len(found) == 1:
+            splits[usual if usual and usual_names.count(usual) == 1 else name] = found.popitem()[1]
+    if not splits and label_format != "auto":
+        raise InputError(f"{path}: holds no labels in the format {label_format!r}")
+    return splits or {WHOLE: plain}
+
+
+def choose_split(path: Path, splits: Splits, wanted: str | None) -> str:
+    """The split that `wanted` names or, without it, the one to score."""
+    if wanted:
+        choices = [name for name in (wanted, split_named(wanted)) if name in splits]
     else:
-        files = [(file, None) for file in _list(path, _IMAGE_SUFFIXES, recursive=False)]
-    if not files:
-        raise InputError(f"{path}: holds no images{annotations_hint(path)}")
-    named = _by_name([file for file, _ in files], root)
-    depths = _depth_files(root / "depth", named) if annotations or path.is_dir() else {}
-    entries = [
-        Entry(name, file, depths.get(name), labels)
-        for name, (file, labels) in zip(named, files, strict=True)
-    ]
-    return Listing(root, annotations, categories, entries)
+        choices = [name for name in _SCORED_FIRST if name in splits]
+        others = [name for name in splits if name != "train"] or ["train"]
+        choices += others if len(others) == 1 else []
+    if choices:
+        return str(choices[0])
+    if list(splits) == [WHOLE]:
+        raise InputError(f"{path}: has no split {wanted!r}, nor any other")
+    fault = f"has no split {wanted!r}" if wanted else "holds several sets of labels"
+    raise InputError(
+        f"{path}: {fault}; choose from {', '.join(splits)} with {option('subset', 'NAME')}"
+    )
 
 
-def annotations_hint(folder: Path) -> str:
-    """Labelling tools each name the file otherwise, and a folder may hold several."""
-    found = (file for part in ("annotations/", "") for file in sorted(folder.glob(f"{part}*")))
-    others = [str(file) for file in found if _is_json(file) and file.stem != "placements"]
-    return f"; if they are labelled in {' or '.join(others[:3])}, give that path" if others else ""
+def _own_splits(path: Path, label_format: str) -> Splits:
+    finders = FORMATS.values() if label_format == "auto" else [FORMATS[label_format]]
+    return next(filter(None, (find(path) for find in finders)), {})
 
 
-def _annotations(path: Path) -> Path | None:
-    file = path / "annotations.json" if path.is_dir() else path
-    return file if _is_json(file) else None
-
-
-def _is_json(file: Path) -> bool:
-    return file.suffix.lower() == ".json" and file.is_file()
-
-
-def _locate(file_name: str, root: Path, annotations: Path) -> str:
-    file = inside(file_name, annotations)
-    # instances_val2017.json lists val2017/.
-    split = annotations.stem.rpartition("_")[2].strip(".")
-    # macOS spells an accent in a file's name as two characters, and most editors as one.
-    spellings = [file, *(Path(normalize(form, str(file))) for form in ("NFC", "NFD"))]
-    for parts in product(("", "rgb", "images"), ("", split), spellings):
-        if root.joinpath(*parts).is_file():
-            return Path(*parts).as_posix()
-    raise InputError(f"{root / file}: no such file, though {annotations.name} lists it")
-
-
-def _depth_files(folder: Path, pictures: dict[str, str]) -> dict[str, str]:
-    if not folder.is_dir():
-        return {}
-    files = _by_name(_list(folder, _IMAGE_SUFFIXES | {".npy"}), folder)
-    for name, picture in pictures.items():
-        if name not in files:
-            raise InputError(f"{folder / name}.*: no depth file for {picture}")
-    return {name: f"depth/{file}" for name, file in files.items()}
-
-
-def _list(folder: Path, suffixes: set[str], recursive: bool = True) -> list[str]:
-    """Sorted paths below `folder`, without hidden files such as macOS's `._name.png`."""
-    found = []
-    for item in os.scandir(folder):
-        if item.name.startswith("."):
-            continue
-        if not item.is_dir():
-            found += [item.name] if Path(item.name).suffix.lower() in suffixes else []
-        elif recursive:
-            found += [f"{item.name}/{file}" for file in _list(Path(item), suffixes)]
-    return sorted(found)
-
-
-def _by_name(files: list[str], folder: Path) -> dict[str, str]:
-    named: dict[str, str] = {}
-    for file in files:
-        name = file.removeprefix("rgb/").removeprefix("images/").removesuffix(Path(file).suffix)
-        name = normalize("NFC", name)
-        if name in named:
-            raise InputError(f"{folder}: {named[name]} and {file} would both be frame {name!r}")
-        named[name] = file
-    return named
+def _plain_pictures(path: Path) -> Labels:
+    if path.is_file():
+        if path.suffix.lower() in (".txt", ".xml"):
+            raise InputError(f"{path}: give the folder that holds the pictures and their labels")
+        return Labels("none", path.parent, None, pictures=[Picture(path.stem, path.name)])
+    files = [] if (path / "rgb").is_dir() else list_files(path, PICTURE_SUFFIXES, recursive=False)
+    prefix = ""
+    if not files and (folder := subfolder(path, ["rgb", "images"])):
+        files, prefix = list_files(folder, PICTURE_SUFFIXES), f"{folder.name}/"
+    pictures = [Picture(frame_name(file), prefix + file) for file in files]
+    return Labels("none", path, None, pictures=pictures)

@@ -18,7 +18,8 @@ class Canvas:
         self.metres = np.full((height, width), FAR_METRES, np.float32)
         self.owner = np.zeros((height, width), np.uint8)
         self._eye = np.array([0, camera_height, 0])
-        self._camera = np.array([[width, 0, width / 2], [0, -width, horizon], [0, 0, 1]])
+        self.focal = focal = float(width)
+        self._camera = np.array([[focal, 0, width / 2], [0, -focal, horizon], [0, 0, 1]])
 
     def project(self, origin: Vector, across: Vector, down: Vector) -> np.ndarray:
         """The 4x2 pixel corners of a rectangle, from `origin` through `across` and `down`."""

@@ -23,6 +23,7 @@ from armory_clamp._support.files import (
 )
 from armory_clamp._support.settings import Settings
 from armory_clamp.classes import CARLA
+from armory_clamp.datasets.settings import CameraSettings
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.frame import Frame, Objects
 from armory_clamp.site import PatchSite
@@ -41,7 +42,7 @@ class ArchiveSource(Settings):
     sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
 
 
-class ReleaseSettings(Settings):
+class ReleaseSettings(CameraSettings):
     release: ReleaseName = "v1"
     dev: ArchiveSource = ArchiveSource()
     train: ArchiveSource = ArchiveSource()
@@ -55,8 +56,8 @@ class ReleaseFrames(ABC):
     depth_encoding: ClassVar[ChannelEncoding] = "auto"
     boxes_have_sizes: ClassVar[bool] = True
 
-    def __init__(self, root: Path, name: str) -> None:
-        self.root, self.name = root, name
+    def __init__(self, root: Path, name: str, camera: CameraSettings) -> None:
+        self.root, self.name, self._camera = root, name, camera
         coco = read_json(root / self.annotations)
         self._annotations: dict[int, list[Annotation]] = defaultdict(list)
         with reading(root / self.annotations, "annotation file"):
@@ -80,7 +81,8 @@ class ReleaseFrames(ABC):
             metadata = self.patch_metadata(file, annotations)
         if self.boxes_have_sizes:
             objects.boxes[:, 2:] += objects.boxes[:, :2]
-        depth = Depth.of(read_array(self.path(self.depth_file(file))), self.depth_encoding)
+        focal = self._camera.focal_length(rgb.shape[1])
+        depth = Depth.of(read_array(self.path(self.depth_file(file))), self.depth_encoding, focal)
         site = PatchSite.from_metadata(metadata, rgb.shape[:2]) if metadata else None
         return Frame(file.stem, rgb, depth, objects, site=site)
 
@@ -230,4 +232,4 @@ def open_release(settings: ReleaseSettings, split: str, cache: Path) -> ReleaseF
         url = source.url or f"{ARMORY_BUCKET}/carla/{archive.file}"
         path = unpacked(path or url, source.sha256 or archive.sha256, cache)
     root = path / split if (path / split).is_dir() else path
-    return archive.layout(root, f"armory/{settings.release}/{split}")
+    return archive.layout(root, f"armory/{settings.release}/{split}", settings)

@@ -91,7 +91,7 @@ class _Street:
                 labels.append(label)
         softened = cv2.GaussianBlur(canvas.rgb, (3, 3), 0.6)
         rgb = cv2.convertScaleAbs(softened, alpha=self.rng.uniform(0.7, 1.05))
-        depth = Depth(Depth(canvas.metres, "metres").log_grey(), "log")
+        depth = Depth(Depth(canvas.metres, "metres").log_grey(), "log", canvas.focal)
         site = PatchSite(self.corners, canvas.owner == _SCREEN)
         return Frame(name, rgb, depth, Objects.of(boxes, labels), site=site)
 

@@ -99,18 +99,24 @@ def cached_profile(sources: Sequence[Source], recipe: Preset | Sequence[AnyConst
 
 
 def _chosen(sources: Sequence[Source], budget: Budget, strict: bool) -> list[AnyConstraint]:
-    noises = [noise for _, noise in _sampled(sources, fitting.depth_noise) if noise]
+    seen = _sampled(sources, lambda f: (fitting.depth_noise(f), fitting.reference_focal(f)))
+    with_depth = [(noise, focal) for _, (noise, focal) in seen if noise]
+    noises, focals = [noise for noise, _ in with_depth], [focal for _, focal in with_depth if focal]
+    # The profile keeps the camera, for frames that reach it as bare arrays.
+    focal = round(float(np.median(focals)), 1) if 0 < len(focals) == len(noises) else None
     if strict and not noises:
         raise InputError("the preset 'strict' needs frames with depth")
-    surface = fitting.surface_for(noises) if noises else None
+    surface = fitting.surface_for(noises, focal) if noises else None
     parts: tuple[list[fitting.Evidence], ...] = [], []
-    for is_held_back, found in _sampled(sources, partial(fitting.evidence, surface=surface)):
+    for is_held_back, found in _sampled(
+        sources, partial(fitting.evidence, surface=surface, focal=focal)
+    ):
         parts[is_held_back].append(found)
     # A margin around objects would leave patches beside them uncertified.
     changes = {"strict": True, "margin": 0} if strict else {}
     return [
         c.model_copy(update=changes) if isinstance(c, Surface) else c
-        for c in fitting.choose(parts[0], parts[1], surface, budget)
+        for c in fitting.choose(parts[0], parts[1], surface, budget, focal)
     ]
 
 
@@ -129,6 +135,8 @@ def _sampled(
 
 
 def _beside_rgb(frame: Frame) -> bytes:
-    depth = frame.depth.log_grey().tobytes() if frame.depth else b""
+    depth = (
+        frame.depth.log_grey().tobytes() + repr(frame.depth.focal).encode() if frame.depth else b""
+    )
     labels = frame.objects.boxes.tobytes() + frame.objects.labels.tobytes()
     return hashlib.sha256(depth + labels).digest()

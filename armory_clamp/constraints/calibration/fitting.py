@@ -11,7 +11,9 @@ from pydantic import Field
 from armory_clamp._support.settings import Settings
 from armory_clamp.constraints import DCT, AnyConstraint, Boxes, Surface, Texture
 from armory_clamp.constraints.boxes import Measures
-from armory_clamp.constraints.planes import despeckled, known, steps
+from armory_clamp.constraints.planes import despeckled, steps
+from armory_clamp.constraints.smoothing import scaled
+from armory_clamp.depth import known
 from armory_clamp.frame import Frame
 
 # From the most protective setting to the least. Under 300, JPEG frames would mislead.
@@ -47,7 +49,7 @@ def depth_noise(frame: Frame) -> tuple[float, float] | None:
     """
     if frame.depth is None:
         return None
-    levels, planes, cell = Surface().measure(despeckled(frame.depth))
+    levels, planes, cell = Surface().measure(despeckled(frame.depth), frame.depth.focal)
     measured = known(levels)
     if not measured[::cell, ::cell].any():
         return np.nan, np.nan
@@ -57,17 +59,24 @@ def depth_noise(frame: Frame) -> tuple[float, float] | None:
     )
 
 
-def surface_for(noises: Sequence[tuple[float, float]]) -> Surface:
+def reference_focal(frame: Frame) -> float | None:
+    """A frame's focal length in pixels of an 800x600 frame, if it is known."""
+    focal = frame.depth and frame.depth.focal
+    return focal * 1000 / scaled(1000, frame.rgb.shape) if focal else None
+
+
+def surface_for(noises: Sequence[tuple[float, float]], focal: float | None = None) -> Surface:
     """Kerbs must pass as flat even in perfect depth, which sets the floors."""
     misfit, step = np.median([each for each in noises if not np.isnan(each[0])] or [(0, 0)], axis=0)
     usual = Surface()
     return Surface(
         tolerance=max(usual.tolerance, round(3 * misfit, 4)),
         step=min(255, max(usual.step, round(4 * step))),
+        focal=focal or usual.focal,
     )
 
 
-def evidence(frame: Frame, surface: Surface | None) -> Evidence:
+def evidence(frame: Frame, surface: Surface | None, focal: float | None = None) -> Evidence:
     # Halving a frame restores the band that JPEG or a soft lens took out of it.
     halved = cv2.resize(
         frame.rgb, [-(-side // 2) for side in frame.rgb.shape[1::-1]], None, 0, 0, cv2.INTER_AREA
@@ -76,7 +85,7 @@ def evidence(frame: Frame, surface: Surface | None) -> Evidence:
     if not (surface and frame.depth and len(frame.objects.boxes)):
         return found
     boxes, labels = frame.objects.boxes, frame.objects.labels
-    seen = Measures.of(boxes, frame.depth, surface)
+    seen = Measures.of(boxes, frame.depth, surface, focal)
     masks = [
         surface.model_copy(update={"min_area": area}).flag(frame.rgb, frame.depth)
         for area in _AREAS
@@ -99,6 +108,7 @@ def choose(
     held_back: Sequence[Evidence],
     surface: Surface | None,
     budget: Budget,
+    focal: float | None = None,
 ) -> list[AnyConstraint]:
     """The most protective settings that keep the budget, and twice it on the frames held back."""
     parts = [(part, slack) for part, slack in ((fitting, 1), (held_back, 2)) if part]
@@ -137,6 +147,7 @@ def choose(
         max_surface=round(min(1, max(1.3 * extreme("on_surface", 1), 0.55)), 3),
         min_outline=round(min(0.5 * extreme("outlines", -1), 0.2), 3),
         sizes=limits,
+        focal=focal,
     )
     return [surface, texture, boxes]
 
