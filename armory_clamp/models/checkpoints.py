@@ -14,6 +14,11 @@ from armory_clamp._support.files import reading
 
 
 def load_checkpoint(model: nn.Module, path: Path) -> None:
+    """Put the weights of the file at `path` into `model`."""
+    load_state(model, read_state(path), path)
+
+
+def read_state(path: Path) -> dict[str, Any]:
     """A state dict, bare or under the key that training scripts use, in torch's or safetensors."""
     try:
         with reading(path, "weights file"):
@@ -30,6 +35,11 @@ def load_checkpoint(model: nn.Module, path: Path) -> None:
     nested = (state.get(key) for key in ("model", "state_dict", "model_state_dict"))
     state = next((inner for inner in nested if isinstance(inner, dict)), state)
     nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
+    return state
+
+
+def load_state(model: nn.Module, state: dict[str, Any], path: Path) -> None:
+    """`model.load_state_dict`, with an error of one line that names the file."""
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

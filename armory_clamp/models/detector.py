@@ -114,6 +114,14 @@ class Detector:
         return self
 
 
+def copy_traits(inner: Detector, wrapper: Detector) -> None:
+    """Give `wrapper` the classes of `inner`, and what that says it needs and can do."""
+    wrapper.classes, wrapper.has_names = inner.classes, inner.has_names
+    wrapper.reads_depth, wrapper.is_deterministic = inner.reads_depth, inner.is_deterministic
+    wrapper.has_candidates = inner.has_candidates
+    wrapper.has_training_loss = inner.has_training_loss
+
+
 def softmax_log_odds(logits: Tensor) -> Tensor:
     """NxK softmax logits as `Candidates` wants them: each against all the others together."""
     best, first = logits.max(dim=1, keepdim=True)
@@ -128,3 +136,8 @@ def product_log_odds(first: Tensor, second: Tensor) -> Tensor:
     """The logit of `sigmoid(first) * sigmoid(second)`, such as objectness times a class score."""
     terms = torch.broadcast_tensors(-first, -second, -first - second)
     return -torch.stack(terms).logsumexp(dim=0)
+
+
+def log_odds(log_scores: Tensor) -> Tensor:
+    """The logits of scores in 0-1 that are given as their logarithms."""
+    return log_scores - torch.log(-torch.expm1(log_scores.clamp(max=-1e-12)))

@@ -17,7 +17,7 @@ from armory_clamp.classes import (
     translation,
 )
 from armory_clamp.frame import Detections, Objects, unrivalled
-from armory_clamp.models.detector import Candidates, Detector
+from armory_clamp.models.detector import Candidates, Detector, copy_traits
 from armory_clamp.models.windowed.window import Box
 
 _SAME_OBJECT = 0.5  # IoU
@@ -31,9 +31,9 @@ class RelabelledDetector(Detector):
     """
 
     def __init__(self, inner: Detector, classes: Classes, labels: Mapping[int, int]) -> None:
+        copy_traits(inner, self)
         self.inner, self.classes, self.labels = inner, dict(classes), dict(labels)
-        self.reads_depth, self.is_deterministic = inner.reads_depth, inner.is_deterministic
-        self.has_candidates, self.has_training_loss = inner.has_candidates, inner.has_training_loss
+        self.has_names = True
 
     @classmethod
     def by_name(cls, inner: Detector, classes: Classes) -> Self:

@@ -1,26 +1,26 @@
-"""Model functions, as Armory calls them."""
+"""Model functions, as Armory calls them. Each returns an ART estimator of CARLA's classes."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from armory import paths
-from armory.baseline_models.pytorch.carla_multimodality_object_detection_frcnn import (
-    MultimodalNaive,
-)
-from art.estimators.object_detection import PyTorchFasterRCNN
+from art.estimators.object_detection import PyTorchFasterRCNN, PyTorchObjectDetector
+from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from armory_clamp._support.components import Component
+from armory_clamp._support.devices import DeviceType
 from armory_clamp._support.downloads import ARMORY_BUCKET, download
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import Settings, parse
+from armory_clamp.classes import CARLA
 from armory_clamp.datasets.releases import ReleaseName
-from armory_clamp.frame import CLASSES
-from armory_clamp.models import huggingface, torchvision_zoo
-from armory_clamp.models.adapted import Adaptation, AdaptedDetector
 from armory_clamp.models.bundled import bundled_detector
 from armory_clamp.models.checkpoints import load_checkpoint
+from armory_clamp.models.estimator import as_estimator
+from armory_clamp.models.loading import DETECTORS, load_detector
+from armory_clamp.models.relabelled import RelabelledDetector
 
 Kwargs = dict[str, Any]
 
@@ -35,33 +35,26 @@ def compact_detector(
     return bundled_detector(weights_path, **model_kwargs | wrapper_kwargs)
 
 
-def torchvision_detector(
-    model_kwargs: Kwargs, wrapper_kwargs: Kwargs, weights_path: str | None = None
-) -> AdaptedDetector:
-    return torchvision_zoo.torchvision_detector(weights_path, **model_kwargs | wrapper_kwargs)
+def _model_function(name: str) -> Callable[..., PyTorchObjectDetector]:
+    def build(
+        model_kwargs: Kwargs, wrapper_kwargs: Kwargs, weights_path: str | None = None
+    ) -> PyTorchObjectDetector:
+        detector = DETECTORS[name](weights_path, **model_kwargs | wrapper_kwargs)
+        if not detector.has_names:
+            raise InputError("classes: name the detector's, so that they can be matched to CARLA's")
+        return as_estimator(RelabelledDetector.by_name(detector, CARLA))
+
+    build.__name__ = build.__qualname__ = name
+    build.__doc__ = f"The {name} of docs/detectors.md, for NxHxWx3 or NxHxWx6 frames in 0-1."
+    return build
 
 
-def huggingface_detector(
-    model_kwargs: Kwargs, wrapper_kwargs: Kwargs, weights_path: str | None = None
-) -> AdaptedDetector:
-    if weights_path:
-        raise InputError("weights_file: must be null; `model_kwargs.model` may name a folder")
-    return huggingface.huggingface_detector(**model_kwargs | wrapper_kwargs)
-
-
-class _ArtSettings(Adaptation, Component):
-    pass
-
-
-def art_detector(
-    model_kwargs: Kwargs, wrapper_kwargs: Kwargs, weights_path: str | None = None
-) -> AdaptedDetector:
-    """The ART object detector that a function or class of the user's returns."""
-    chosen = parse(_ArtSettings, model_kwargs | wrapper_kwargs, "detector")
-    inner = chosen.build("detector", **({"weights_path": weights_path} if weights_path else {}))
-    if not all(hasattr(inner, method) for method in ("predict", "loss_gradient")):
-        raise InputError(f"detector: {chosen.name} returned no ART object detector")
-    return AdaptedDetector(inner, chosen)
+art_detector = _model_function("art_detector")
+custom_detector = _model_function("custom_detector")
+darknet_detector = _model_function("darknet_detector")
+huggingface_detector = _model_function("huggingface_detector")
+torchvision_detector = _model_function("torchvision_detector")
+ultralytics_detector = _model_function("ultralytics_detector")
 
 
 class _OfficialSettings(Settings):
@@ -69,39 +62,48 @@ class _OfficialSettings(Settings):
     streams: Literal["rgb", "rgb+depth"] = "rgb"
     url: str | None = None
     sha256: str | None = None
-    device_type: Literal["cpu", "gpu"] = "gpu"
+    device_type: DeviceType = "gpu"
 
 
 def official_detector(
     model_kwargs: Kwargs, wrapper_kwargs: Kwargs, weights_path: str | None = None
-) -> AdaptedDetector:
+) -> PyTorchObjectDetector:
     """Armory's ResNet-50 Faster R-CNN for a release, set up as that release trained it."""
     chosen = parse(_OfficialSettings, model_kwargs | wrapper_kwargs, "detector")
     depth, overhead = chosen.streams == "rgb+depth", chosen.release == "overhead"
-    classes = ["background", *CLASSES][: 3 if overhead else 4]
+    classes = ["background", *CARLA.values()][: 3 if overhead else 4]
     mean, deviation = _IMAGENET_MEAN, _IMAGENET_DEVIATION
     if depth:
         # Later builders load v1's weights without complaint, but do not normalise depth.
         mean = mean + (mean if chosen.release == "v1" else [0.0] * 3)
         deviation = deviation + (deviation if chosen.release == "v1" else [1.0] * 3)
     model = FasterRCNN(
-        MultimodalNaive() if depth else resnet_fpn_backbone(backbone_name="resnet50", weights=None),
+        _two_streams() if depth else resnet_fpn_backbone(backbone_name="resnet50", weights=None),
         num_classes=len(classes),
         image_mean=mean,
         image_std=deviation,
         **({"min_size": 960, "max_size": 1280} if overhead else {}),
     )
     load_checkpoint(model, Path(weights_path) if weights_path else _official_weights(chosen))
-    inner = PyTorchFasterRCNN(
-        model, clip_values=(0.0, 1.0), channels_first=False, device_type=chosen.device_type
+    return as_estimator(load_detector(model, classes=classes, device_type=chosen.device_type))
+
+
+def _two_streams() -> nn.Module:
+    from armory.baseline_models.pytorch.carla_multimodality_object_detection_frcnn import (
+        MultimodalNaive,
     )
-    return AdaptedDetector(inner, Adaptation(classes=classes, depth=depth))
+
+    return MultimodalNaive()
 
 
 def _official_weights(chosen: _OfficialSettings) -> Path:
     kind = "rgb" if chosen.streams == "rgb" else "multimodal_naive"
     name = f"carla_{kind}_weights{_WEIGHTS_SUFFIXES[chosen.release]}.pt"
-    folder = Path(paths.runtime_paths().saved_model_dir)
+    folder = Path.home() / ".armory/saved_models"
+    if "armory" in sys.modules:  # its settings, or its container, may name another folder
+        from armory import paths
+
+        folder = Path(paths.runtime_paths().saved_model_dir)
     if (folder / name).is_file() and not (chosen.url or chosen.sha256):
         return folder / name  # Armory fetched it
     return download(chosen.url or f"{ARMORY_BUCKET}/model-weights/{name}", chosen.sha256, folder)

@@ -1,0 +1,186 @@
+"""Hugging Face's DETR and its kin."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from armory_clamp._support.devices import private_copy
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import blaming
+from armory_clamp._support.settings import Settings, parse
+from armory_clamp.frame import Detections, Objects
+from armory_clamp.models.detector import Candidates, Detector, softmax_log_odds
+from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
+from armory_clamp.models.families.resizing import Resize, rounded_up, size_of, xyxy
+
+_BICUBIC = 3  # Pillow's number for it, which processors use
+
+
+class _Architecture(NamedTuple):
+    processor: str  # for a model that comes without one
+    multiple: int = 1  # what the sides of its input must divide by
+    masks_padding: bool = True  # if so, its boxes are shares of the picture, not of the canvas
+
+
+_REAL_TIME = _Architecture("RTDetrImageProcessor", 32, masks_padding=False)
+_ARCHITECTURES = {
+    "conditional_detr": _Architecture("ConditionalDetrImageProcessor"),
+    "d_fine": _REAL_TIME,
+    "dab-detr": _Architecture("ConditionalDetrImageProcessor"),
+    "deformable_detr": _Architecture("DeformableDetrImageProcessor"),
+    "deimv2": _REAL_TIME,
+    "detr": _Architecture("DetrImageProcessor"),
+    "lw_detr": _Architecture("DeformableDetrImageProcessor"),
+    "rf_detr": _Architecture("RfDetrImageProcessor"),
+    "rt_detr": _REAL_TIME,
+    "rt_detr_v2": _REAL_TIME,
+    "table-transformer": _Architecture("DetrImageProcessor"),
+    "yolos": _Architecture("YolosImageProcessor", 16, masks_padding=False),
+}
+
+
+class Detr(Detector):
+    """A private copy of a `transformers` detector. Its candidates are its queries.
+
+    Frames are resized, normalised and padded as `processor` would, but differentiably.
+    With `resize` false, they keep their size and are only padded as far as the model needs.
+    """
+
+    has_training_loss = True
+    is_deterministic = True
+
+    def __init__(
+        self, model: Any, processor: Any, classes: Names | None = None, resize: bool = True
+    ) -> None:
+        self.architecture = _architecture(model.config)
+        self.model, self.processor = private_copy(model).float(), private_copy(processor)
+        self.resize = resize
+        own = model.config.id2label
+        self.has_names = classes is not None or own.get(0) != "LABEL_0"
+        self.classes = head_classes(classes or (own if self.has_names else None), len(own))
+
+    def candidates(self, x: Tensor) -> Candidates:
+        resize = self._resize(x)
+        outputs = self._run(x, resize)
+        logits, labels = outputs.logits[0], self.model.config.num_labels
+        if logits.shape[1] > labels:  # a softmax, with "no object" last
+            logits = softmax_log_odds(logits)[:, :labels]
+        boxes = box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy") * self._extent(resize, x)
+        return Candidates(boxes, named_columns(logits, self.classes))
+
+    @torch.no_grad()
+    def detect(self, x: Tensor) -> Detections:
+        resize = self._resize(x)
+        outputs = self._run(x, resize)
+        (found,) = self.processor.post_process_object_detection(outputs, self.min_score)
+        found["boxes"] = found["boxes"] * self._extent(resize, x)
+        return named_only(Detections.of(found, self.classes))
+
+    def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
+        resize = self._resize(x)
+        boxes = box_convert(x.new_tensor(objects.boxes) / self._extent(resize, x), "xyxy", "cxcywh")
+        target = {"class_labels": torch.tensor(objects.labels, device=x.device), "boxes": boxes}
+        return self._run(x, resize, labels=[target]).loss
+
+    def _resize(self, x: Tensor) -> Resize:
+        scaled = canvas = size_of(x)
+        if self.resize:
+            blank = np.zeros((*scaled, 3), np.uint8)
+            options = {"do_pad": False, "input_data_format": "channels_last"}
+            scaled = canvas = tuple(self.processor(blank, **options)["pixel_values"][0].shape[1:])
+            if self.processor.do_pad and (padded := self.processor.pad_size):
+                canvas = max(scaled[0], padded["height"]), max(scaled[1], padded["width"])
+        return Resize(size_of(x), scaled, rounded_up(canvas, self.architecture.multiple))
+
+    def _extent(self, resize: Resize, like: Tensor) -> Tensor:
+        """The box coordinates, in the frame's pixels, that the model calls 1."""
+        size = resize.scaled if self.architecture.masks_padding else resize.canvas
+        return resize.to_frame(xyxy(size, like))
+
+    def _run(self, x: Tensor, resize: Resize, **inputs: Any) -> Any:
+        processor = self.processor
+        mode = "bicubic" if processor.resample == _BICUBIC else "bilinear"
+        x = resize.scale(x, mode=mode, antialias=True)
+        x = x * (255 * processor.rescale_factor if processor.do_rescale else 255)
+        if processor.do_normalize:
+            both = x.new_tensor([processor.image_mean, processor.image_std])
+            mean, deviation = both.reshape(2, -1, 1, 1)
+            x = (x - mean) / deviation
+        if self.architecture.masks_padding:
+            inputs["pixel_mask"] = resize.pad(torch.ones_like(x[:, 0]), 0).long()
+        return self.model(resize.pad(x, 0), **inputs)
+
+
+class _ModelSettings(Settings):
+    resize: bool = True
+    processor: Any = None
+
+
+class _HubSettings(Settings):
+    model: str = "facebook/detr-resnet-50"
+    revision: str = "main"
+    resize: bool = True
+
+
+def is_huggingface(model: object) -> bool:
+    """Whether `model` is one of `transformers`'s, without importing that."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def adapt_huggingface(model: Any, classes: Names | None = None, **settings: Any) -> Detector:
+    """A Detector with a private copy of a `transformers` detection model.
+
+    processor: its image processor. By default, the one from where the model was loaded, or else
+        the usual one for its architecture.
+    resize: false keeps the frames' own size.
+    """
+    chosen = parse(_ModelSettings, settings, "detector")
+    usual, processor = _architecture(model.config).processor, chosen.processor
+    if not any(kind.__name__.endswith("ForObjectDetection") for kind in type(model).__mro__):
+        raise InputError(f"detector: {type(model).__name__} has no head for object detection")
+    if processor is None and model.name_or_path:
+        with blaming("detector: give its `processor`"):
+            processor = _from_hub("AutoImageProcessor", model.name_or_path)
+    return Detr(model, processor or getattr(_transformers(), usual)(), classes, chosen.resize)
+
+
+def load_huggingface(weights: Path | None, classes: Names | None, **settings: Any) -> Detector:
+    """model: a name on the hub, or a folder. resize: false keeps the frames' own size."""
+    chosen = parse(_HubSettings, settings, "detector")
+    if weights:
+        raise InputError("weights_file: must be null; `model_kwargs.model` may name a folder")
+    with blaming("detector"):
+        model: nn.Module = _from_hub("AutoModelForObjectDetection", chosen.model, chosen.revision)
+        processor = _from_hub("AutoImageProcessor", chosen.model, chosen.revision)
+    return Detr(model, processor, classes, chosen.resize)
+
+
+def hub_classes(model: str) -> list[str]:
+    """A model's class names, without fetching its weights."""
+    with blaming("detector"):
+        return list(_from_hub("AutoConfig", model).id2label.values())
+
+
+def _architecture(config: Any) -> _Architecture:
+    if config.model_type not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise InputError(f"detector: a {config.model_type!r} model is none of {known}")
+    return _ARCHITECTURES[config.model_type]
+
+
+def _from_hub(loader: str, model: str, revision: str = "main") -> Any:
+    kind = getattr(_transformers(), loader)
+    return kind.from_pretrained(model, revision=revision, trust_remote_code=False)
+
+
+def _transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError("detector: needs the extra: pip install '.[huggingface]'") from None
+    return transformers

@@ -1,0 +1,106 @@
+"""torchvision's one-stage detectors: RetinaNet, FCOS, SSD and SSDlite."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.models.detection import FCOS, RetinaNet
+from torchvision.models.detection.ssd import SSD
+
+from armory_clamp._support.devices import device_of, private_copy
+from armory_clamp._support.errors import InputError
+from armory_clamp._support.settings import unknown_setting
+from armory_clamp.frame import Detections, Objects
+from armory_clamp.models.detector import Candidates, Detector, log_odds, softmax_log_odds
+from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
+from armory_clamp.models.families.resizing import Resize, size_of
+
+MODELS = (RetinaNet, FCOS, SSD)
+_LOSSES = ("classification", "bbox_regression", "bbox_ctrness")  # the last is FCOS's alone
+
+
+class OneStage(Detector):
+    """A private copy of a torchvision RetinaNet, FCOS or SSD. Its candidates are its anchors.
+
+    classes: names by label. torchvision counts the background as label 0.
+    attack_losses: the terms of `training_loss`; all of them by default.
+    reads_depth: by default, whether its transform normalises six channels.
+    """
+
+    has_training_loss = True
+    is_deterministic = True
+
+    def __init__(
+        self,
+        model: RetinaNet | FCOS | SSD,
+        classes: Names | None = None,
+        attack_losses: Sequence[str] | None = None,
+        reads_depth: bool | None = None,
+    ) -> None:
+        self.model = private_copy(model)
+        self.reads_depth = (
+            len(model.transform.image_mean) == 6 if reads_depth is None else reads_depth
+        )
+        self.attack_losses = tuple(attack_losses or _LOSSES)
+        for name in set(self.attack_losses) - set(_LOSSES):
+            raise InputError(f"attack_losses: {unknown_setting(name, _LOSSES, 'loss')}")
+        head = self.model.head.classification_head
+        if isinstance(model, SSD):
+            self.model.anchor_generator = _FixedAnchors(self.model)
+            self.classes = head_classes(classes, head.num_columns, background=True)
+        else:  # a sigmoid head can be trained to report label 0 too
+            background = classes is None and head.num_classes > 1
+            self.classes = head_classes(classes, head.num_classes, background)
+        self.has_names = classes is not None
+
+    def candidates(self, x: Tensor) -> Candidates:
+        model = self.model
+        images, _ = model.transform(x)
+        features = _levels(model.backbone(images.tensors))
+        outputs = {name: batch[0] for name, batch in model.head(features).items()}
+        (anchors,) = model.anchor_generator(images, features)
+        logits, offsets = outputs["cls_logits"], outputs["bbox_regression"]
+        if isinstance(model, FCOS):
+            boxes = model.box_coder.decode(offsets, anchors)
+            # Its score is the geometric mean of the class's and of the centre-ness.
+            centred = functional.logsigmoid(outputs["bbox_ctrness"])
+            logits = log_odds((functional.logsigmoid(logits) + centred) / 2)
+        else:
+            boxes = model.box_coder.decode_single(offsets, anchors)
+            logits = softmax_log_odds(logits) if isinstance(model, SSD) else logits
+        resize = Resize.stretch(size_of(x), images.image_sizes[0])
+        return Candidates(resize.to_frame(boxes), named_columns(logits, self.classes))
+
+    @torch.no_grad()
+    def detect(self, x: Tensor) -> Detections:
+        return named_only(Detections.of(self.model(x)[0], self.classes))
+
+    def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
+        # Only the outermost module trains, and only in this call: batch norms stay frozen, and
+        # other threads go on detecting.
+        model = copy.copy(self.model)
+        model.training = True
+        boxes, labels = x.new_tensor(objects.boxes), torch.tensor(objects.labels, device=x.device)
+        losses = model(x, [{"boxes": boxes, "labels": labels}])
+        return torch.stack([losses[name] for name in losses if name in self.attack_losses]).sum()
+
+
+class _FixedAnchors(nn.Module):
+    """An SSD's anchors, made once. Its own generator keeps tensors that must stay on the CPU."""
+
+    def __init__(self, model: SSD) -> None:
+        super().__init__()
+        channels = len(model.transform.image_mean)
+        images, _ = model.transform(torch.zeros(1, channels, 8, 8, device=device_of(model)))
+        (anchors,) = model.anchor_generator(images, _levels(model.backbone(images.tensors)))
+        self.anchors = nn.Buffer(anchors, persistent=False)
+
+    def forward(self, images: Any, features: list[Tensor]) -> list[Tensor]:
+        return [self.anchors]
+
+
+def _levels(features: Tensor | dict[str, Tensor]) -> list[Tensor]:
+    return [features] if isinstance(features, Tensor) else list(features.values())
