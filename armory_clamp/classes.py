@@ -47,9 +47,11 @@ def number_categories(
     """A data set's classes, and the label of each of its categories after `class_map`.
 
     Labels count from 1 in the order of `names`, but CARLA's classes always keep CARLA's labels.
-    A dropped category has the label None, and an ignored one `ANY_CLASS`.
+    A dropped category or a placeholder such as "background" has the label None, and an ignored
+    one `ANY_CLASS`.
     """
     new_names = {name: mapped_name(name, class_map) for name in names}
+    new_names |= {old: None for old, new in new_names.items() if _spelling(new or "") in _NO_CLASS}
     kept: dict[str, str] = {}
     for name in new_names.values():
         if name is not None and name != IGNORE:

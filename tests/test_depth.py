@@ -34,3 +34,25 @@ def test_recognition_survives_sky_and_perturbation():
 @pytest.mark.parametrize(("name", "encoding"), [("street", "log"), ("overhead", "packed")])
 def test_armorys_own_depth_is_recognised(real_data, name, encoding):
     assert Depth.of(read_array(real_data / f"armory-frames/{name}_depth.png")).encoding == encoding
+
+
+@pytest.mark.parametrize("encoding", ["log", "packed", "metres"])
+def test_every_operation_keeps_the_camera(encoding):
+    metres = np.full((4, 4), 20.0)
+    values = {"log": np.full((4, 4), 80, np.uint8), "packed": pack(metres), "metres": metres}
+    depth = Depth.of(values[encoding], encoding, focal=400)
+    near, far = depth.limits(1)
+    derived = [near, far, near.towards(far, metres / 40), depth.at(metres)]
+    derived += [
+        depth.with_channels(far.channels()),
+        depth.with_noise(0.1, np.random.default_rng(0)),
+    ]
+    assert {each.focal for each in derived} == {400}
+
+
+def test_noise_keeps_full_precision_and_leaves_what_is_unknown():
+    rng = np.random.default_rng(0)
+    noisy = Depth.of(np.array([[0, 2, 20.4]]), "metres").with_noise(1e-4, rng)
+    np.testing.assert_allclose(noisy.metres(), [[0, 2, 20.4]], rtol=1e-3)
+    clipped = np.uint8([[0, 1, 255]]).repeat(50, axis=0)
+    assert np.array_equal(Depth.of(clipped).with_noise(0.3, rng).values, clipped)

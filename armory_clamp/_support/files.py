@@ -135,6 +135,15 @@ def read_rgb(path: Path, exif: bool = True) -> np.ndarray:
     return pixels if pixels.ndim == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
 
+def read_reduced(path: Path) -> np.ndarray:
+    """An image as it is stored, in HxWx3 uint8. A JPEG is decoded small, which is much faster."""
+    with reading(path, "image"), Image.open(path) as image:
+        check_pixels(image.size, path)
+        if image.draft("RGB", (160, 120)):
+            return np.asarray(image.convert("RGB"))
+    return read_rgb(path, exif=False)
+
+
 def files_digest(paths: Iterable[Path]) -> str:
     """A hash of the files' content."""
     digest = hashlib.sha256()

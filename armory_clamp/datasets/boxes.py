@@ -1,5 +1,6 @@
 """From boxes as a file writes them to corners in pixels, refusing what cannot be meant as read."""
 
+import re
 from collections.abc import Callable
 from typing import get_args
 
@@ -37,6 +38,7 @@ class BoxTable:
         self._values, self._degrees, areas = numbers[:, :4], numbers[:, 4], numbers[:, 5]
         self._starts = np.searchsorted(self._picture, np.arange(len(labels.pictures) + 1))
 
+        _check_names([labels.categories[index] for index in np.unique(category)], labels.source)
         self.classes, by_name = number_categories(labels.categories, settings.class_map)
         by_index = np.array([by_name[name] or _DROPPED for name in labels.categories], np.int64)
         self._labels = by_index[category]
@@ -46,7 +48,7 @@ class BoxTable:
         units = labels.box_units if settings.box_units == "auto" else settings.box_units
         self._in_fractions = units == "fractions"
         self._format = labels.box_format if settings.box_format == "auto" else settings.box_format
-        self._refuse_first(~np.isfinite(numbers[:, :5]).all(axis=1), "is not finite")
+        self._refuse_first(~np.isfinite(numbers[:, :5].sum(axis=1)), "is not finite")
         if len(numbers) and settings.box_units == "auto":
             self._check_units()
         if len(numbers) and settings.box_format == "auto":
@@ -129,6 +131,12 @@ class BoxTable:
             picture = self._pictures[self._picture[wrong.argmax()]]
             box = self._values[wrong.argmax()].tolist()
             raise InputError(f"{picture.label_file}: the box {box} of {picture.name} {fault}")
+
+
+def _check_names(categories: list[str], source: object) -> None:
+    for name in categories:
+        if not name.strip() or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+            raise InputError(f"{source}: the category {name!r} needs a name in plain characters")
 
 
 def _corners(values: np.ndarray, box_format: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from armory_clamp.depth import Depth
 _COLUMNS = 32
 _LARGEST_STEP = 4  # levels between two rows of unbroken ground
 _FEWEST_STEPS = 8
+_OFFSETS = (-0.5, 3, 7, 12, 20)  # levels, since black need not be 0 m
 _PLAINLY = 3  # times the misfit of the other reading
 
 
@@ -38,8 +39,9 @@ def ground_votes(levels: np.ndarray) -> np.ndarray:
         rows, reached = _rising_run(column)
         if len(rows) >= _FEWEST_STEPS:
             log_metres = Depth(reached[None].astype(np.uint8), "log").metres()[0]
-            as_log, as_linear = _misfit(rows, 1 / log_metres), _misfit(rows, 1 / (reached - 0.5))
-            votes[0] += as_log < as_linear
+            as_log = _misfit(rows, 1 / log_metres)
+            as_linear = min(_misfit(rows, 1 / (reached + offset)) for offset in _OFFSETS)
+            votes[0] += as_log < 1.2 * as_linear
             votes[1] += as_log > _PLAINLY * as_linear
         elif len(_rising_run(255 - column)[0]) >= 2 * _FEWEST_STEPS:
             votes[2] += 1
@@ -65,5 +67,5 @@ def _rising_run(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _misfit(rows: np.ndarray, inverse: np.ndarray) -> float:
-    line = np.polynomial.Polynomial.fit(inverse, rows, 1)
-    return max(float(np.std(line(inverse) - rows)), 0.3)  # rows are whole numbers
+    unexplained = max(1 - np.corrcoef(rows, inverse)[0, 1] ** 2, 0)
+    return max(float(rows.std() * np.sqrt(unexplained)), 0.3)  # rows are whole numbers

@@ -76,7 +76,7 @@ class DepthFiles:
             if values.dtype == np.uint8 and (depth := Depth.of(values)).encoding == "log":
                 votes += ground_votes(depth.log_grey())
         as_log, as_linear, as_reversed = votes.tolist()
-        if max(as_linear, as_reversed) < max(_FEWEST_VOTES, 4 * as_log):
+        if max(2 * as_linear, as_reversed) < max(_FEWEST_VOTES, as_log):
             return None
         if as_reversed > as_linear:
             return "read as CARLA's log depth, the ground comes nearer towards the horizon"

@@ -9,7 +9,13 @@ from typing import Self
 import numpy as np
 
 from armory_clamp._support.errors import InputError
-from armory_clamp._support.files import files_digest, read_array, read_header, read_rgb
+from armory_clamp._support.files import (
+    files_digest,
+    read_array,
+    read_header,
+    read_reduced,
+    read_rgb,
+)
 from armory_clamp._support.sampling import spread
 from armory_clamp._support.settings import Settings, parse_file
 from armory_clamp.classes import ANY_CLASS
@@ -63,7 +69,7 @@ class FrameFolder:
         is_whole = bool(labels.source) or self.path.is_dir()  # and not one picture
         self._depth = DepthFiles(labels, settings, is_whole)
         views = [settings.view_pattern.sub("", each.name) for each in self._pictures]
-        self._scenes = Scenes(views, self._read_rgb, settings.scene_tolerance)
+        self._scenes = Scenes(views, self._read_reduced, settings.scene_tolerance)
         self._placements_file = settings.placements or self._root / "placements.json"
         has_placements = settings.placements or (is_whole and self._placements_file.is_file())
         self._placements = self._read_placements() if has_placements else {}
@@ -167,6 +173,9 @@ class FrameFolder:
 
     def _read_rgb(self, own: int) -> np.ndarray:
         return read_rgb(self._root / self._pictures[own].file, self.settings.exif == "apply")
+
+    def _read_reduced(self, own: int) -> np.ndarray:
+        return read_reduced(self._root / self._pictures[own].file)
 
     def _checked_size(self, own: int) -> tuple[int, int]:
         """A picture's width and height as it is read, which its labels must not contradict."""

@@ -28,15 +28,16 @@ def find_splits(path: Path, label_format: str) -> Splits:
     if splits and WHOLE not in splits:
         return splits
     folders = subfolders(path)
-    if splits or len(folders) > _MOST_SUBFOLDERS or plain().pictures:
+    if splits:  # Armory's own two splits may lie beside other labels
         folders = [folder for folder in folders if folder.name in ("dev", "train")]
+    elif len(folders) > _MOST_SUBFOLDERS or plain().pictures:
+        folders = [folder for folder in folders if split_named(folder.name)]
     nested = {f.name: found for f in folders if (found := _own_splits(f, label_format))}
     if not splits and len(nested) == 1 and not split_named(only := min(nested)):
         return nested[only]  # an archive's own folder, such as VOCdevkit/VOC2007
-    usual_names = [split_named(name) for name in nested]
-    for (name, found), usual in zip(nested.items(), usual_names, strict=True):
-        if len(found) == 1:
-            splits[usual if usual and usual_names.count(usual) == 1 else name] = found.popitem()[1]
+    splits |= {name: found.popitem()[1] for name, found in nested.items() if len(found) == 1}
+    if len(trains := _named(splits, "train")) == 1:
+        splits["train"] = splits.pop(trains[0])
     if not splits and label_format != "auto":
         raise InputError(f"{path}: holds no labels in the format {label_format!r}")
     return splits or {WHOLE: plain}
@@ -45,19 +46,24 @@ def find_splits(path: Path, label_format: str) -> Splits:
 def choose_split(path: Path, splits: Splits, wanted: str | None) -> str:
     """The split that `wanted` names or, without it, the one to score."""
     if wanted:
-        choices = [name for name in (wanted, split_named(wanted)) if name in splits]
+        choices = _named(splits, wanted)
     else:
-        choices = [name for name in _SCORED_FIRST if name in splits]
         others = [name for name in splits if name != "train"] or ["train"]
-        choices += others if len(others) == 1 else []
-    if choices:
-        return str(choices[0])
+        choices = next(filter(None, (_named(splits, name) for name in _SCORED_FIRST)), others)
+    if len(choices) == 1:
+        return choices[0]
     if list(splits) == [WHOLE]:
         raise InputError(f"{path}: has no split {wanted!r}, nor any other")
     fault = f"has no split {wanted!r}" if wanted else "holds several sets of labels"
     raise InputError(
         f"{path}: {fault}; choose from {', '.join(splits)} with {option('subset', 'NAME')}"
     )
+
+
+def _named(splits: Splits, wanted: str) -> list[str]:
+    """The split of that name or else those that mean the same, as "valid" and "val2017" do."""
+    meaning = split_named(wanted) or wanted
+    return [wanted] if wanted in splits else [n for n in splits if split_named(n) == meaning]
 
 
 def _own_splits(path: Path, label_format: str) -> Splits:

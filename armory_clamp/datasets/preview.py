@@ -48,7 +48,7 @@ def _tiles(frame: Frame) -> list[np.ndarray]:
     }
     if frame.depth:
         tiles[f"depth, read as {frame.depth.encoding}; grey is unknown"] = _depth(frame.depth, size)
-    captioned = []
+    captioned: list[np.ndarray] = []
     for caption, tile in tiles.items():
         _draw_labels(tile, frame, scale, with_names=not captioned)
         captioned.append(np.pad(tile, ((_LINE, 0), (0, 0), (0, 0))))

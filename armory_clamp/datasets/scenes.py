@@ -20,8 +20,9 @@ class Scenes:
     """Groups frames that are views of one moment, or whose pictures are nearly the same.
 
     `views` has a name for each frame, shared by the views of one moment, and `read` gives a
-    frame's RGB. A frame joins the first frame of an earlier scene if their thumbnails differ by at
-    most `tolerance` of their contrast. Pictures are read only as far as the frames asked about.
+    frame's RGB. A frame joins an earlier scene if its thumbnail is within `tolerance` of that
+    scene's first; unrelated pictures are about 1.4 apart. A video may drift twice as far in small
+    steps. Pictures are read only as far as the frames asked about.
     In a large set only evenly spaced frames can start a shared scene, which bounds the work.
     """
 
@@ -36,7 +37,8 @@ class Scenes:
         self._probes = self._first_frames[:: self._stride]
         self._probe_scenes: list[int] = []
         self._leaders: list[int] = []
-        self._thumbnails = np.zeros((len(self._probes), 3 * np.prod(_THUMBNAIL)), np.float32)
+        self._previous = np.zeros(3 * np.prod(_THUMBNAIL), np.float32)
+        self._thumbnails = np.zeros((len(self._probes), len(self._previous)), np.float32)
 
     def name(self, index: int) -> str:
         """The scene of a frame, named after its first frame."""
@@ -64,6 +66,9 @@ class Scenes:
             for frame, own in zip(pending, ordered_map(self._thumbnail, pending), strict=True):
                 count = len(self._leaders)
                 distances = np.linalg.norm(self._thumbnails[:count] - own, axis=1)
+                if count and np.linalg.norm(own - self._previous) <= self._tolerance:
+                    distances[self._probe_scenes[-1]] /= 2
+                self._previous = own
                 if count and distances.min() <= self._tolerance:
                     self._probe_scenes.append(int(distances.argmin()))
                 else:
@@ -73,9 +78,11 @@ class Scenes:
         return self._probe_scenes[probe]
 
     def _thumbnail(self, index: int) -> np.ndarray:
-        """Of about unit length, so that exposure does not matter."""
-        small = cv2.resize(self._read(index), _THUMBNAIL, interpolation=cv2.INTER_AREA).ravel()
-        return (small - small.mean()) / (np.hypot(small.std(), 2) * np.sqrt(small.size))
+        """Without the sky and road that all streets share, and of about unit length, so that
+        exposure does not matter."""
+        small = cv2.resize(self._read(index), _THUMBNAIL, interpolation=cv2.INTER_AREA)
+        detail = (small - cv2.blur(small.astype(np.float32), (5, 5))).ravel()
+        return detail / (np.hypot(detail.std(), 1) * np.sqrt(detail.size))
 
 
 def hold_out(groups: Sequence[object], every: int, owner: object) -> tuple[list[int], list[int]]:

@@ -46,7 +46,7 @@ class FolderSettings(CameraSettings):
     depth_scale: PositiveFloat | None = None
     depth_range: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     view_pattern: re.Pattern[str] = re.compile(r"(?i)[_-](left|right)$")
-    scene_tolerance: float = Field(default=0.25, ge=0, le=1)
+    scene_tolerance: float = Field(default=0.5, ge=0, le=1)
     placements: Path | None = None
 
     @model_validator(mode="after")

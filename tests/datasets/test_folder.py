@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from armory_clamp._support.errors import InputError
+from armory_clamp.classes import CARLA
 from armory_clamp.datasets import FolderSettings, FrameFolder
 from tests.helpers import pack, square, write_coco
 
@@ -37,7 +38,7 @@ def test_a_coco_folder_gives_back_its_frame(tmp_path, coco, small_street):
         ("annotations/instances_default.json", "images/default", "depth/default"),
     ],
 )
-def test_other_tools_layouts_open_by_their_annotation_file(
+def test_other_tools_layouts_open_by_their_folder_or_annotation_file(
     tmp_path, coco, small_street, annotations, pictures, depth
 ):
     root, name = tmp_path / "theirs", f"{small_street.name}.png"
@@ -54,8 +55,7 @@ def test_other_tools_layouts_open_by_their_annotation_file(
     frame = load(root / annotations)
     assert np.array_equal(frame.levels(), small_street.levels())
     assert np.array_equal(frame.objects.boxes, small_street.objects.boxes)
-    with pytest.raises(InputError, match=f"labelled in .*{annotations}, give that path"):
-        FrameFolder(root).require_labels()
+    assert np.array_equal(load(root).levels(), small_street.levels())
 
 
 def test_an_annotation_files_name_cannot_lead_out_of_the_folder(tmp_path, coco):
@@ -71,17 +71,10 @@ def test_categories_map_by_name(tmp_path, coco):
     coco["annotations"] = [
         {"image_id": "0", "category_id": index, "bbox": [index, 0, 5, 5]} for index in range(6)
     ]
-    assert load(tmp_path, coco).objects.labels.tolist() == [3, 2, 1, 2]
+    assert load(tmp_path, coco).classes == dict(enumerate(names, start=1))
+    assert load(tmp_path).with_classes(CARLA).objects.labels.tolist() == [3, 2, 1, 2]
     mapped = load(tmp_path, class_map={"rider": "pedestrian", "cars": None})
-    assert mapped.objects.labels.tolist() == [3, 1, 1, 2]
-
-
-def test_labels_in_unknown_categories_are_no_labels(tmp_path, coco):
-    for category in coco["categories"]:
-        category["name"] = f"class {category['id']}"
-    assert not len(load(tmp_path, coco).objects.labels)
-    with pytest.raises(InputError, match=r"'class 1'.* leaves no object"):
-        FrameFolder(tmp_path).require_labels()
+    assert mapped.with_classes(CARLA).objects.labels.tolist() == [3, 1, 1, 2]
 
 
 def test_boxes_are_clipped_and_crowds_kept_apart(tmp_path, coco):
@@ -159,7 +152,7 @@ def only(folder):
         (lambda d, c: c["images"][0].update(file_name="../x.png"), "lies outside the folder"),
         (lambda d, c: c["annotations"][0].update(image_id=9), "no image has id 9"),
         (lambda d, c: c["annotations"][0].update(bbox=[1, 2]), r"annotations\.0\.bbox"),
-        (lambda d, c: c.pop("categories"), "annotations.json: categories: Field required"),
+        (lambda d, c: c.pop("categories"), "annotations.json: .*missing .*`categories`"),
     ],
 )
 def test_faults_name_the_file_and_cause(tmp_path, coco, damage, message):

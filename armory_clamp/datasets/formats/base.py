@@ -75,6 +75,7 @@ class Labels:
 
 
 Splits = dict[str, Callable[[], Labels]]  # each is read only when it is called
+Subset = Path | str | None  # a list of frames, a subfolder, or all
 
 
 def lines_of(path: Path) -> Iterator[tuple[str, list[str]]]:
@@ -109,34 +110,48 @@ def label_files(folder: Path, suffix: str, recursive: bool = True) -> dict[str, 
     return {name: folder / file for name, file in files if file.lower() not in CLASS_LISTS}
 
 
+def subsets(files: dict[str, Path], lists: Path) -> dict[str, Subset]:
+    """The splits of label `files`: the lists in a folder such as ImageSets/, or their subfolders.
+
+    VOC's lists for one class (car_train.txt) and of both splits (trainval.txt) are no splits.
+    """
+    texts = by_name(lists, {".txt"}, recursive=False).items()
+    found: dict[str, Subset] = {
+        split: lists / file
+        for name, file in texts
+        if name.isalpha() and (split := split_named(name))
+        # The benchmarks withhold the labels of their test splits.
+        if files.keys() & _names_in(lists / file, files)
+    }
+    folders = {name.rpartition("/")[0] for name in files}
+    named: dict[str, Subset] = {split: f for f in folders if (split := split_named(f))}
+    return found or (named if 0 < len(named) == len(folders) else {WHOLE: None})
+
+
 def paired(
-    pictures: Path, files: dict[str, Path], subset: Path | None, recursive: bool = True
+    pictures: Path, files: dict[str, Path], subset: Subset, recursive: bool = True
 ) -> Iterator[tuple[str, str | None, Path]]:
-    """Each label file that the list `subset` names, or all: its name, its picture, and itself.
+    """Each label file of a split: its name, its picture, and itself.
 
     A picture is a path below `pictures`, or None if none has that name.
     """
     found = by_name(pictures, PICTURE_SUFFIXES, recursive)
-    names = list(files)
-    if subset:
-        listed = ("/".join(path_parts(line)) for line in listed_in(subset))
-        wanted = {name if name in files else frame_name(name) for name in listed}
+    wanted = set(files)
+    if isinstance(subset, Path):
+        wanted = _names_in(subset, files)
         if missing := wanted - files.keys():
             raise InputError(f"{subset}: lists {min(missing)!r}, which has no label file")
-        names = [name for name in files if name in wanted]
+    elif subset:
+        wanted = {name for name in files if name.startswith(f"{subset}/")}
     elif unlabelled := found.keys() - files.keys():
         log.warning(
             "%s: leaving out %d pictures that have no label file of their name, such as %s",
             *(pictures, len(unlabelled), found[min(unlabelled)]),
         )
-    return ((name, found.get(name), files[name]) for name in names)
+    return ((name, found.get(name), file) for name, file in files.items() if name in wanted)
 
 
-def split_lists(folder: Path) -> dict[str, Path]:
-    """The lists of frames in a folder such as ImageSets/, by split.
-
-    VOC's lists for one class (car_train.txt) and of both splits (trainval.txt) are no splits.
-    """
-    files = by_name(folder, {".txt"}, recursive=False).items()
-    named = {split_named(name): folder / file for name, file in files if name.isalpha()}
-    return {split: file for split, file in named.items() if split and listed_in(file)}
+def _names_in(listing: Path, files: dict[str, Path]) -> set[str]:
+    """The frames that a list names, with or without their suffix."""
+    listed = ("/".join(path_parts(line)) for line in listed_in(listing))
+    return {name if name in files else frame_name(name) for name in listed}

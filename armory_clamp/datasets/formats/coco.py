@@ -21,7 +21,7 @@ from armory_clamp.datasets.paths import (
 
 _HEAD_BYTES = 1_000_000
 _Id = int | float | str
-_Flag = bool | None
+_Flag = bool | float | None
 
 
 class _Image(msgspec.Struct, gc=False):

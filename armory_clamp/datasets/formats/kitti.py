@@ -9,12 +9,13 @@ from armory_clamp.datasets.formats.base import (
     Labels,
     Picture,
     Splits,
+    Subset,
     is_number,
     label_files,
     lines_of,
     numbers_in,
     paired,
-    split_lists,
+    subsets,
 )
 from armory_clamp.datasets.paths import PICTURE_FOLDERS, PICTURE_SUFFIXES, by_name, subfolder
 
@@ -35,14 +36,15 @@ def find(path: Path) -> Splits:
     first = next((words for file in files.values() for _, words in lines_of(file)), [])
     if folder.name == "labels" and (len(first) <= _COLUMNS or is_number(first[0])):
         return {}  # YOLO's, in the same layout
-    lists = split_lists(path / "ImageSets")
-    lists.pop("test", None)  # it lists testing/, which has no labels
+    lists = subsets(files, path / "ImageSets")
+    if root != path:
+        lists.pop("test", None)  # it lists testing/, whose frames have the same names
     read = partial(_read, root, pictures, folder, files)
-    return {name: partial(read, subset) for name, subset in (lists or {WHOLE: None}).items()}
+    return {name: partial(read, subset) for name, subset in lists.items()}
 
 
 def _read(
-    root: Path, pictures: Path, source: Path, files: dict[str, Path], subset: Path | None
+    root: Path, pictures: Path, source: Path, files: dict[str, Path], subset: Subset
 ) -> Labels:
     depth_scale = _DEPTH_SCALE if pictures.name == "image_2" else None
     labels = Labels("KITTI", root, source, depth_scale=depth_scale)

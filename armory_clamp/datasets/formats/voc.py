@@ -7,14 +7,14 @@ from xml.etree.ElementTree import Element
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import read_bytes, reading
 from armory_clamp.datasets.formats.base import (
-    WHOLE,
     Labels,
     Picture,
     Splits,
+    Subset,
     label_files,
     numbers_in,
     paired,
-    split_lists,
+    subsets,
 )
 from armory_clamp.datasets.paths import PICTURE_FOLDERS, PictureFinder, subfolder
 
@@ -28,7 +28,7 @@ def find(path: Path) -> Splits:
     for folder in filter(None, (subfolder(path, _LABEL_FOLDERS), pictures)):
         files = label_files(folder, ".xml", recursive=folder != path)
         if files and (folder != pictures or any(map(_looks_like_voc, files.values()))):
-            lists = split_lists(path / "ImageSets/Main") or {WHOLE: None}
+            lists = subsets(files, path / "ImageSets/Main")
             read = partial(_read, path, pictures, folder, files)
             return {name: partial(read, subset) for name, subset in lists.items()}
     return {}
@@ -39,7 +39,7 @@ def _looks_like_voc(path: Path) -> bool:
 
 
 def _read(
-    root: Path, pictures: Path, source: Path, files: dict[str, Path], subset: Path | None
+    root: Path, pictures: Path, source: Path, files: dict[str, Path], subset: Subset
 ) -> Labels:
     labels, finder = Labels("Pascal VOC", root, source), PictureFinder(root, source)
     for index, (name, file, xml) in enumerate(paired(pictures, files, subset, pictures != root)):

@@ -58,11 +58,12 @@ def find(path: Path) -> Splits:
     if path.is_file() and not about:
         raise InputError(f"{path}: has no `names`, so it describes no YOLO data")
     if about and about.splits:
-        return {name: partial(_read_listed, about, name) for name in about.splits}
+        return _listed_splits(about)
     folders = _picture_folders(root)
     if not folders:
         return {}
-    about = about or _description(root.absolute().parent)  # one split of a larger set
+    if not about and split_named(root.absolute().name):  # one split of a larger set
+        about = _description(root.absolute().parent)
     return {name: partial(_read_folder, root, each, about) for name, each in folders.items()}
 
 
@@ -136,8 +137,20 @@ def _read_yaml(path: Path) -> _Description | None:
     )
 
 
-def _read_listed(about: _Description, split: str) -> Labels:
-    places = [_resolve(about, split, place) for place in about.splits[split]]
+def _listed_splits(about: _Description) -> Splits:
+    splits: Splits = {}
+    for name, places in about.splits.items():
+        found = [each for place in places if (each := _resolve(about, place))]
+        if len(found) == len(places):
+            splits[name] = partial(_read_listed, about, found)
+        elif name != "test":  # Roboflow lists all three splits, even those that it did not export
+            log.warning("%s: leaving out %s, whose %s is not there", about.file, name, places)
+    if not splits:
+        raise InputError(f"{about.file}: none of its splits is there; correct `path` and theirs")
+    return splits
+
+
+def _read_listed(about: _Description, places: list[tuple[Path, Path]]) -> Labels:
     root, files = places[0][0], []
     for _, place in places:
         if place.is_dir():
@@ -148,7 +161,7 @@ def _read_listed(about: _Description, split: str) -> Labels:
     return _read(root, [file.removeprefix("./") for file in files], about)
 
 
-def _resolve(about: _Description, split: str, place: str) -> tuple[Path, Path]:
+def _resolve(about: _Description, place: str) -> tuple[Path, Path] | None:
     """The data's root, and a split's folder or list.
 
     A YAML's paths are often those of the machine that wrote it, so its own folder comes first.
@@ -160,10 +173,8 @@ def _resolve(about: _Description, split: str, place: str) -> tuple[Path, Path]:
     starts = range(max(len(named) - 1, 1)) if ".." in parts else [0]
     candidates = [(root, root.joinpath(*named[start:])) for root in roots for start in starts]
     elsewhere = Path(os.path.normpath(stated / place))
-    for root, found in [*candidates, (elsewhere.parent, elsewhere)]:
-        if found.exists():
-            return root, found
-    raise InputError(f"{about.file}: {split}: found no {place!r} in {home}; correct that path")
+    candidates.append((elsewhere.parent, elsewhere))
+    return next(((root, found) for root, found in candidates if found.exists()), None)
 
 
 def _read_folder(root: Path, folder: Path, about: _Description | None) -> Labels:
