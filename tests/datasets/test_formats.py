@@ -126,6 +126,12 @@ def labelimg_yolo(root, split, frames):
     write(root / split / "classes.txt", "pedestrian\nvehicle\ntraffic_light\n")
 
 
+def fiftyone_yolo(root, split, frames):
+    write_pictures(frames, root / split / "data")
+    write_labels(frames, root / split / "data", yolo_text)
+    write(root / split / "obj.names", "pedestrian\nvehicle\ntraffic_light\n")
+
+
 def darknet_yolo(root, split, frames):
     write_pictures(frames, root / f"obj_{split}_data")
     write_labels(frames, root / f"obj_{split}_data", yolo_text)
@@ -164,6 +170,7 @@ def fiftyone_kitti(root, split, frames):
     [
         *(roboflow_coco, official_coco, cvat_coco, fiftyone_coco, label_studio_coco),
         *(roboflow_yolo, moved_yolo, listed_yolo, label_studio_yolo, labelimg_yolo, darknet_yolo),
+        fiftyone_yolo,
         *(devkit_voc, roboflow_voc, mirrored_voc, official_kitti, fiftyone_kitti),
     ],
 )
@@ -215,7 +222,7 @@ def test_several_sets_of_labels_need_a_choice(tmp_path, streets):
 
 
 def test_yolo_labels_without_names_open_by_number(tmp_path, streets, caplog):
-    write_pictures(streets[:2], tmp_path / "images")
+    write_pictures(streets[:2], tmp_path / "rgb")
     write(tmp_path / "labels/a.txt", "7 0.5 0.5 0.25 0.5\n")
     data = load_data(tmp_path, class_map={"7": "truck"})
     assert boxes_of(data) == [[("truck", [120, 60, 200, 180])], []]

@@ -36,6 +36,7 @@ from armory_clamp.datasets.settings import option
 log = logging.getLogger(__name__)
 
 _YAML_SUFFIXES = (".yaml", ".yml")
+_PICTURE_FOLDERS = ("images", "rgb", "data")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def find(path: Path) -> Splits:
 
 def _picture_folders(root: Path) -> dict[str, Path]:
     """By split, where no YAML lists them."""
-    pictures, labels = subfolder(root, ["images"]), subfolder(root, ["labels"])
+    pictures, labels = subfolder(root, _PICTURE_FOLDERS), subfolder(root, ["labels"])
     if pictures and labels and label_files(labels, ".txt"):
         named = {split_named(each.name) or "": each for each in subfolders(pictures)}
         is_split = named and "" not in named and len(named) == len(subfolders(pictures))
@@ -79,12 +80,15 @@ def _picture_folders(root: Path) -> dict[str, Path]:
         for each in subfolders(root)
         if each.name.startswith("obj_") and each.name.endswith("_data")
     }
-    beside = pictures or root
-    texts = label_files(beside, ".txt", recursive=False)
-    names = texts and texts.keys() & by_name(beside, PICTURE_SUFFIXES, recursive=False)
+    beside = next(filter(_has_labels_beside, filter(None, (pictures, root))), None)
+    return {WHOLE: beside} if beside else darknet
+
+
+def _has_labels_beside(pictures: Path) -> bool:
+    texts = label_files(pictures, ".txt", recursive=False)
+    names = texts and texts.keys() & by_name(pictures, PICTURE_SUFFIXES, recursive=False)
     rows = (words for name in sorted(names) for _, words in lines_of(texts[name]))
-    is_labelled = is_number(next(rows, [""])[0])  # and not, say, captions
-    return {WHOLE: beside} if is_labelled else darknet
+    return is_number(next(rows, [""])[0])  # and not, say, captions
 
 
 def _description(folder: Path) -> _Description | None:
@@ -215,7 +219,9 @@ def _label_files(pictures: Path) -> dict[str, Path]:
     """In the labels/ that mirrors the last images/ of the path, or else beside the pictures."""
     pictures = pictures.absolute()
     for folder in (pictures, *pictures.parents):
-        if folder.name.lower() == "images" and (labels := subfolder(folder.parent, ["labels"])):
+        if folder.name.lower() in _PICTURE_FOLDERS and (
+            labels := subfolder(folder.parent, ["labels"])
+        ):
             if found := label_files(labels / pictures.relative_to(folder), ".txt", recursive=False):
                 return found
             break
