@@ -19,6 +19,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 gate: $(READY)
 	rm -rf build/gate
@@ -42,7 +43,7 @@ bench: $(READY)
 # The tests compare with Armory 0.14.1, the last that loads the paper's release.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,huggingface,ray]'
+	$(BIN)/pip install --quiet --editable '.[dev,huggingface,ray,ultralytics]'
 	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/python -c 'import cairosvg' 2>/dev/null || { \
 	  $(BIN)/pip uninstall --quiet --yes cairosvg && \

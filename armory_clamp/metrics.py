@@ -87,7 +87,7 @@ def score_frame(
         object_labels=objects.labels,
         found=(overlaps & same_class).any(axis=0),
         misclassified=(overlaps & ~same_class).any(axis=0),
-        disappeared=~overlaps.any(axis=0),
+        disappeared=overlaps.sum(axis=0) == 0,
         hallucinations=int((confident & ~overlaps.any(axis=1) & (in_crowd < IOU)).sum()),
         coco=tuple(at_cocos_thresholds),
     )

@@ -10,24 +10,25 @@ from armory_clamp._support.settings import Settings
 
 
 class Component(Settings):
+    """A class or function, and its arguments. Errors name the config's `section`."""
+
     module: str
     name: str
+    args: list[Any] = Field(default=[])
     kwargs: dict[str, Any] = Field(default={})
 
-    @property
-    def is_ours(self) -> bool:
-        return self.module.partition(".")[0] == "armory_clamp"
-
     def find(self, section: str) -> Any:
+        """Import it."""
         return find(self.module, self.name, section)
 
-    def build(self, section: str, *arguments: Any, **more: Any) -> Any:
-        return self.call(self.find(section), section, *arguments, **more)
+    def build(self, section: str, **more: Any) -> Any:
+        """Import it and call it, with `more` keywords."""
+        return self.call(self.find(section), section, **more)
 
-    def call(self, found: Any, section: str, *arguments: Any, **more: Any) -> Any:
-        """Whatever it draws at random, it draws the same each time."""
+    def call(self, found: Any, section: str, **more: Any) -> Any:
+        """Call what `find` gave. Whatever it draws at random is the same each time."""
         kwargs = self.kwargs | more
         if kwargs.get("clip_values"):
             kwargs["clip_values"] = tuple(kwargs["clip_values"])  # ART refuses a list
         with blaming(section), seeded(0):
-            return found(*arguments, **kwargs)
+            return found(*self.args, **kwargs)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -177,3 +178,8 @@ def decoded(picture: bytes) -> np.ndarray:
 
 def write_png(path: Path, rgb: np.ndarray) -> None:
     write_atomically(path, encoded(rgb))
+
+
+def cache_folder() -> Path:
+    """Where fitted profiles, and the records of `audit`, are kept."""
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "armory-clamp")

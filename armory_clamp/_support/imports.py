@@ -11,6 +11,7 @@ from armory_clamp._support.settings import unknown_setting
 
 
 def find(module_name: str, name: str, section: str) -> Any:
+    """What a module calls `name`. Errors name the config's `section`."""
     if not module_name.startswith("armory_clamp") and "" not in sys.path:
         sys.path.append("")  # the folder that the user runs in
     with blaming(section):
@@ -22,12 +23,13 @@ def find(module_name: str, name: str, section: str) -> Any:
 
 
 @contextmanager
-def blaming(section: str) -> Iterator[None]:
-    """Report what other people's loaders raise for a bad setting as one line."""
+def blaming(section: str, *more: type[Exception]) -> Iterator[None]:
+    """Report what other people's code raises for a bad setting, and `more`, as one line."""
+    usual = ValueError, TypeError, KeyError, ImportError, OSError, SyntaxError
     try:
         yield
     except InputError:
         raise
-    except (ValueError, TypeError, KeyError, ImportError, OSError) as error:
+    except usual + more as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{section}: {type(error).__name__}: {cause}") from error

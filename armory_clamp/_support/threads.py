@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
@@ -16,18 +16,22 @@ _BAND_PIXELS = 100_000  # for less, waking a thread costs more than it saves
 
 
 def cores() -> int:
+    """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def ordered_map(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Result]:
     """`map` on threads. It runs only a little ahead, so memory does not grow with `items`."""
-    workers = min(workers or cores(), len(items))
+    workers = workers or cores()
+    if isinstance(items, Sized):
+        workers = min(workers, len(items))
     if workers <= 1:
         yield from map(work, items)
         return
-    with ThreadPoolExecutor(workers, _WORKER) as pool:
+    pool = ThreadPoolExecutor(workers, _WORKER)
+    try:
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(pool.submit(work, item))
@@ -35,6 +39,8 @@ def ordered_map(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def in_bands(

@@ -1,7 +1,11 @@
 """Patch attacks on object detectors, as ART attacks."""
 
 from armory_clamp.attacks.composed import ComposedPatch, ImagePatch
+from armory_clamp.attacks.objectives import Loss, Objective
+from armory_clamp.attacks.optimisers import Optimiser
 from armory_clamp.attacks.paper import ClampingAdaptivePatch, GrayscaleSegmentedPatch, RobustDPatch
+from armory_clamp.attacks.parameterisations import Parameterisation
+from armory_clamp.attacks.threats import Threat
 from armory_clamp.attacks.universal import UniversalPatch
 
 __all__ = [
@@ -9,6 +13,11 @@ __all__ = [
     "ComposedPatch",
     "GrayscaleSegmentedPatch",
     "ImagePatch",
+    "Loss",
+    "Objective",
+    "Optimiser",
+    "Parameterisation",
     "RobustDPatch",
+    "Threat",
     "UniversalPatch",
 ]

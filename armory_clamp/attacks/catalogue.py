@@ -7,6 +7,8 @@ def _composed(**settings: Any) -> dict[str, Any]:
     return {"name": "ComposedPatch", "kwargs": settings, "use_label": True}
 
 
+DEFAULT_ATTACKS = ("noise", "transfer", "colour", "grey", "hide", "lure")
+
 CATALOGUE: dict[str, dict[str, Any]] = {
     "noise": {"name": "RobustDPatch", "kwargs": {"max_iter": 0}},
     "search": _composed(step="search", learning_rate=0.5, judge_every=25),

@@ -1,125 +1,150 @@
-"""The one optimisation loop behind every patch attack."""
+"""The one optimisation loop behind every patch attack, and its face as an ART attack."""
 
+import copy
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from art.attacks.attack import EvasionAttack
-from art.estimators.estimator import BaseEstimator, LossGradientsMixin
-from art.estimators.object_detection.object_detector import ObjectDetectorMixin
+from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
+from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
-from armory_clamp.attacks.forms import Form
+from armory_clamp.attacks.base import Access, Budget, frames_at_once
+from armory_clamp.attacks.batches import Entries, frames_of, targets_of
+from armory_clamp.attacks.optimisers import Problem, fresh_optimiser, step_size
+from armory_clamp.attacks.parameterisations import Parameterisation
+from armory_clamp.attacks.problem import PatchProblem
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.settings import AttackSettings
-from armory_clamp.attacks.steps import STEPS, Landscape, step_size
-from armory_clamp.attacks.trial import Trial
+from armory_clamp.attacks.target import AttackTarget
+from armory_clamp.attacks.trace import Trace
 from armory_clamp.constraints import Constraint
-from armory_clamp.constraints.arrays import check_layout, split_frame
-from armory_clamp.defenses import active_constraints
-from armory_clamp.evaluation.trace import Trace
-from armory_clamp.models.defended import value_range, with_defenses
-from armory_clamp.models.victim import Victim, check_losses
-from armory_clamp.site import PatchSite
+from armory_clamp.defenses.adapt import as_defended
+from armory_clamp.defenses.art import Layout
+from armory_clamp.defenses.defended import Defended
+from armory_clamp.defenses.view import View, to_levels
+from armory_clamp.frame import Frame, Objects
+from armory_clamp.models.detector import Detector
+from armory_clamp.models.estimator import as_estimator
+from armory_clamp.models.relabelled import RelabelledDetector
 
 log = logging.getLogger(__name__)
 
-Entries = Sequence[Mapping[str, Any]]
-Access = Literal["white", "transfer", "black"]
-
-_FRAMES_AT_ONCE_ON_A_GPU = 4
-
-
-class Traced(Landscape, Protocol):
-    trace: Trace
-
 
 def optimise(
-    form: Form, landscape: Traced, noise: Tensor, settings: AttackSettings, rng: np.random.Generator
+    problem: Problem, noise: Tensor, settings: AttackSettings, rng: np.random.Generator
 ) -> Tensor:
     """The parameters of the last patch, or of the one that did the most damage."""
-    best, most, curve = noise, -np.inf, landscape.trace.damage
+    best, most, curve = noise, -np.inf, problem.trace.damage
     for restart in range(settings.restarts):
-        parameters = form.start(random_picture(rng, noise.shape[1:], noise) if restart else noise)
-        step = STEPS[settings.step](form, landscape, rng)
+        start = random_picture(rng, noise.shape[1:], noise) if restart else noise
+        parameters, optimiser = problem.form.start(start), fresh_optimiser(settings.step)
         for done in range(settings.max_iter + 1):
             if settings.keep == "last":
                 best = parameters
             elif done % settings.judge_every == 0 or done == settings.max_iter:
-                curve.append((restart * settings.max_iter + done, landscape.damage(parameters)))
+                judged = problem.unnoticed(parameters)
+                curve.append((restart * settings.max_iter + done, problem.damage(judged)))
                 if curve[-1][1] > most:
-                    best, most = parameters, curve[-1][1]
+                    best, most = judged, curve[-1][1]
             if done < settings.max_iter:
                 size = step_size(
                     settings.learning_rate, settings.schedule, done / settings.max_iter
                 )
-                parameters = step(parameters, size)
+                parameters = optimiser.step(problem, parameters, size, rng)
                 if settings.verbose:
                     log.info("Step %d of %d", done + 1, settings.max_iter)
-    return best
+    return problem.unnoticed(best)
 
 
 class PatchAttack(EvasionAttack):
-    """One patch per frame. A variant overrides `form`, and the defaults of its settings."""
+    """One patch per frame. A variant overrides `form`, and the defaults of its settings.
+
+    `estimator` is an ART estimator or a `Detector`. An attack for a study needs none.
+    """
 
     settings_type: ClassVar[type[AttackSettings]] = AttackSettings
-    _estimator_requirements = (BaseEstimator, LossGradientsMixin, ObjectDetectorMixin)
+    _estimator_requirements = ()
+    detector: Defended
+    """What is under attack. It is set on a copy for each run."""
 
-    def __init__(self, estimator: BaseEstimator, **settings: Any) -> None:
+    def __init__(self, estimator: BaseEstimator | Detector | None = None, **settings: Any) -> None:
+        if isinstance(estimator, Detector):
+            estimator = as_estimator(estimator)
         super().__init__(estimator=estimator)
-        check_losses(estimator)
-        self._given: dict[str, Any] = {}
+        if estimator is not None:
+            as_defended(estimator)  # refuses what cannot be attacked
+        self.given: dict[str, Any] = {}
         self.set_params(**settings)
 
     def set_params(self, **settings: Any) -> None:
-        self.settings = parse(self.settings_type, self._given | settings, type(self).__name__)
-        self._given = dict(self.settings)
-        self.targeted = self.settings.targeted
-        self.surrogate = self.settings.surrogate and self.settings.surrogate.build("surrogate")
+        """Change some settings; `docs/attacks.md` lists them."""
+        self.settings = parse(self.settings_type, self.given | settings, type(self).__name__)
+        self.given = self.given | settings
+        self.targeted, builder = self.settings.targeted, self.settings.surrogate
+        if "surrogate" in settings or not builder:
+            self.surrogate = builder and as_defended(builder.build("surrogate"))
 
-    @property
-    def device(self) -> torch.device:
-        return getattr(self.estimator, "device", torch.device("cpu"))
+    def form(self, renderer: Renderer) -> Parameterisation:
+        """How the patch is parameterised. `renderer.shape` is its height and width."""
+        return Parameterisation()
 
-    @property
-    def frames_at_once(self) -> int:
-        on_gpu = self.device.type == "cuda"
-        return self.settings.batch_size or (_FRAMES_AT_ONCE_ON_A_GPU if on_gpu else 1)
+    def constraints(self) -> list[Constraint]:
+        """The constraints to evade."""
+        return [] if self.ignores_defenses else self.detector.constraints
+
+    def penalty(self, region: Tensor) -> Tensor:
+        """How near a 1x3xHxW part of the frame comes to the defense's thresholds."""
+        return region.new_zeros(()) if self.ignores_defenses else self.detector.penalty(region)
 
     @property
     def blends(self) -> bool:
+        """Whether a pixel of the frame may mix several of the patch."""
         return True
 
     @property
-    def ignores_defenses(self) -> bool:
-        """Whether the patch is the same under every defense, so that a study can share it."""
-        return self.settings.transfer or self.surrogate is not None or self._is_blind
-
-    @property
     def access(self) -> Access:
-        """Whose gradients it uses: the victim's, those of the model without defenses, or none."""
-        settings = self.settings
-        if self.surrogate is not None or settings.step == "search" or settings.max_iter == 0:
+        has_gradients = self.steps and fresh_optimiser(self.settings.step).uses_gradients
+        if self.surrogate or not has_gradients:
             return "black"
-        return "transfer" if settings.transfer else "white"
+        return "transfer" if self.settings.transfer else "white"
 
     @property
-    def _is_blind(self) -> bool:
-        return self.settings.max_iter == 0 and self.settings.keep == "last"
+    def steps(self) -> int:
+        return self.settings.max_iter
 
-    def form(self, renderer: Renderer) -> Form:
-        return Form()
+    @property
+    def ignores_defenses(self) -> bool:
+        return bool(self.settings.transfer or self.surrogate or self._is_blind)
 
-    def constraints(self) -> list[Constraint]:
-        """What to evade."""
-        return [] if self.ignores_defenses else active_constraints(self.estimator)
+    @property
+    def moves_depth(self) -> bool:
+        return False
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.settings.batch_size
+
+    @property
+    def fitting_frames(self) -> int:
+        return 0
+
+    def within(self, budget: Budget) -> Self:
+        twin = copy.deepcopy(self, {id(self.estimator): None})
+        if self.steps and budget.one_step:
+            twin.set_params(max_iter=1)
+        elif self.steps and budget.steps and "max_iter" not in self.given:
+            twin.set_params(max_iter=budget.steps)
+        twin.given = dict(twin.settings)  # so that how a setting was spelt changes no hash
+        return twin
 
     def generate(
         self, x: np.ndarray, y: Entries | None = None, y_patch_metadata: Entries | None = None
@@ -136,86 +161,114 @@ class PatchAttack(EvasionAttack):
     def generate_with_traces(
         self, x: np.ndarray, y: Entries | None = None, y_patch_metadata: Entries | None = None
     ) -> tuple[np.ndarray, list[Trace]]:
-        frames, sites, white = self._checked(x, y, y_patch_metadata)
-        attacked = frames.copy()
+        """`generate`, and what the attack saw on each frame."""
+        detector, layout, attacked = self._own_detector(), Layout.of(self.estimator), np.array(x)
+        frames = frames_of(attacked, layout, y_patch_metadata)
+        targets = targets_of(y, len(frames), detector.classes, self.targeted)
+        scale = np.asarray(1 if attacked.dtype == np.uint8 else 255 / layout.white, attacked.dtype)
 
         def attack(index: int) -> Trace:
-            shown = sites[index].footprint()
-            renderer, rng = self._staged(frames[index], white, sites[index], index)
-            if not shown.any():
-                log.warning("x[%d]: the patch is wholly hidden, so the frame stays as is", index)
-                return Trace()
-            with self._own_stream(), torch.enable_grad():
-                patch, trace = self._patch(renderer, None if y is None else y[index], rng, index)
-                region = renderer.region(patch)
-                changed = renderer.paste(region)[0, : region.shape[1]].permute(1, 2, 0)
-                levels = (changed * 255).round().byte().cpu().numpy()[shown]
-            scale = np.asarray(255 / white, frames.dtype)
-            attacked[index, shown, : levels.shape[1]] = levels / scale
+            frame, out = frames[index], attacked[index]
+            levels, trace = self.perturb(frame, detector, targets[index])
+            assert frame.site
+            shown, channels = frame.site.footprint(), 6 if self.moves_depth else 3
+            out = out.transpose(1, 2, 0) if layout.channels_first else out
+            out[shown, :channels] = levels[shown, :channels] / scale
             return trace
 
-        traces = list(ordered_map(attack, range(len(frames)), self.frames_at_once))
-        return attacked.transpose(0, 3, 1, 2) if self.estimator.channels_first else attacked, traces
+        at_once = frames_at_once(self.batch_size, detector.device)
+        return attacked, list(ordered_map(attack, range(len(frames)), at_once))
 
-    def _checked(
-        self, x: np.ndarray, y: Entries | None, y_patch_metadata: Entries | None
-    ) -> tuple[np.ndarray, list[PatchSite], float]:
-        """The frames with channels last, their sites, and the value of white."""
-        frames = np.asarray(x)
-        if self.estimator.channels_first and frames.ndim == 4:
-            frames = frames.transpose(0, 2, 3, 1)
-        check_layout(frames)
-        if y_patch_metadata is None or len(y_patch_metadata) != len(frames):
-            raise InputError(f"y_patch_metadata: expected one entry for each of {len(x)} frames")
-        if (y is None and self.targeted) or (y is not None and len(y) != len(frames)):
-            raise InputError(f"y: expected target boxes for each of {len(x)} frames")
-        sites = [PatchSite.from_metadata(entry, frames.shape[1:3]) for entry in y_patch_metadata]
-        return frames, sites, 255 if frames.dtype == np.uint8 else value_range(self.estimator)
+    def perturb(
+        self,
+        frame: Frame,
+        detector: Defended,
+        target: Objects | None,
+        patch: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, Trace]:
+        assert frame.site
+        if not frame.site.footprint().any():
+            log.warning("%s: the patch is wholly hidden, so the frame stays as is", frame.name)
+            return frame.levels(), Trace()
+        run = self._against(detector)
+        with _own_stream(detector.device), torch.enable_grad():
+            renderer, rng = run._staged(frame)
+            picture, trace = run._patch(frame.name, renderer, target, rng, patch)
+            return to_levels(renderer.paste(renderer.region(picture)).x), trace
 
-    def _staged(
-        self, frame: np.ndarray, white: float, site: PatchSite, index: int
-    ) -> tuple[Renderer, np.random.Generator]:
-        frame = np.ascontiguousarray(frame / np.float32(white), np.float32)
-        rgb, _ = split_frame(frame, f"x[{index}]")
+    def fit_patch(
+        self, frames: Sequence[Frame], detector: Defended, targets: Sequence[Objects | None]
+    ) -> tuple[np.ndarray, Trace]:
+        raise NotImplementedError("it makes a patch for each frame")
+
+    @property
+    def _is_blind(self) -> bool:
+        return self.settings.max_iter == 0 and self.settings.keep == "last"
+
+    def _own_detector(self) -> Defended:
+        if self.estimator is None:
+            raise InputError(f"{type(self).__name__}: `generate` needs an estimator")
+        return as_defended(self.estimator)
+
+    def _against(self, detector: Defended) -> Self:
+        run = copy.copy(self)
+        run.detector = detector
+        return run
+
+    def _staged(self, frame: Frame) -> tuple[Renderer, np.random.Generator]:
+        assert frame.site
         # Seeded by the picture, so that a frame's patch does not depend on its place in a run.
-        rng = np.random.default_rng([self.settings.seed, zlib.crc32(rgb.tobytes())])
-        clean = torch.from_numpy(frame)[None].permute(0, 3, 1, 2).to(self.device)
-        return Renderer(clean, site, self.blends), rng
+        rng = np.random.default_rng([self.settings.seed, zlib.crc32(frame.rgb.tobytes())])
+        return Renderer(View.of_frame(frame, self.detector.device), frame.site, self.blends), rng
 
-    def _trial(
+    def _attacked_detector(self) -> Defended:
+        """The one that gives the gradients."""
+        own = self.detector
+        if not self.surrogate:
+            return Defended(own.detector) if self.settings.transfer else own
+        other = private_copy(self.surrogate, own.device)
+        if other.has_names and own.has_names:
+            return Defended(RelabelledDetector.by_name(other.detector, own.classes), other.defenses)
+        return other
+
+    def _problem(
         self,
         renderer: Renderer,
-        form: Form,
-        target: Mapping[str, Any] | None,
+        form: Parameterisation,
+        objects: Objects | None,
         rng: np.random.Generator,
-    ) -> Trial:
-        estimator = with_defenses(self.estimator, []) if self.settings.transfer else self.estimator
-        victim = Victim(self.surrogate or estimator, renderer.frame, rng, self.settings.windowed)
-        return Trial(victim, renderer, form, target, self.constraints(), self.settings)
+    ) -> PatchProblem:
+        windowed, detector = self.settings.windowed, self._attacked_detector()
+        target = AttackTarget(detector, renderer.clean, renderer.box, rng, windowed)
+        return PatchProblem(target, renderer, form, objects, self.penalty, self.settings)
 
     def _patch(
         self,
+        name: str,
         renderer: Renderer,
-        target: Mapping[str, Any] | None,
+        objects: Objects | None,
         rng: np.random.Generator,
-        index: int,
+        fitted: np.ndarray | None,
     ) -> tuple[Tensor, Trace]:
-        form, noise = self.form(renderer), random_picture(rng, renderer.shape, renderer.frame)
+        form, noise = self.form(renderer), random_picture(rng, renderer.shape, renderer.clean.rgb)
         if self._is_blind:
             return form.picture(form.start(noise)), Trace()
-        trial = self._trial(renderer, form, target, rng)
-        parameters = optimise(form, trial, noise, self.settings, rng)
-        log.info("x[%d]: gradients by path: %s", index, dict(trial.victim.paths))
-        return form.picture(parameters), trial.trace
-
-    def _own_stream(self) -> AbstractContextManager[Any]:
-        """On a GPU, frames that are attacked at once queue their work side by side."""
-        if self.device.type != "cuda":
-            return nullcontext()
-        stream = torch.cuda.Stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        return torch.cuda.stream(stream)
+        problem = self._problem(renderer, form, objects, rng)
+        parameters = optimise(problem, noise, self.settings, rng)
+        level = logging.INFO if self.settings.verbose else logging.DEBUG
+        log.log(level, "%s: gradients by path: %s", name, dict(problem.target.paths))
+        return form.picture(parameters), problem.trace
 
 
 def random_picture(rng: np.random.Generator, shape: Sequence[int], like: Tensor) -> Tensor:
+    """3xhxw uniform noise in 0-1, in whole levels."""
     return torch.from_numpy(rng.integers(0, 256, (3, *shape)) / 255).to(like)
+
+
+def _own_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """On a GPU, frames that are attacked at once queue their work side by side."""
+    if device.type != "cuda":
+        return nullcontext()
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return torch.cuda.stream(stream)

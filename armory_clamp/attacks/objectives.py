@@ -1,89 +1,170 @@
 """What an attack wants the detector to report."""
 
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-import torch
-from torchvision.ops import box_iou, nms
+from torch import Tensor
 
-from armory_clamp.frame import CLASSES, Objects, mean_in_boxes
-from armory_clamp.models.victim import Victim
+from armory_clamp.attacks import goals
+from armory_clamp.attacks.target import AttackTarget, LossFunction
+from armory_clamp.frame import Objects
+from armory_clamp.metrics import CONFIDENT
+from armory_clamp.models import losses
+from armory_clamp.models.detector import Candidates, Detector
 from armory_clamp.site import PatchSite
 
-Objective = Literal["detector", "hallucinate", "lure", "hide", "relabel"]
-
-# Width and height, as shares of the cell that each invented object gets.
-_SHAPES = {1: (0.5, 1.15), 2: (1.1, 0.75), 3: (0.35, 0.75)}
-_CANDIDATES, _MOST_LURES = 2000, 9
 _STRICT = 5  # a lure that misses its place is dropped
-_SLIP = 0.12
-_REACH = 0.5  # objects within this share of the patch's side are worth attacking
 
 
-def aim(victim: Victim, objective: Objective, objects: Objects, site: PatchSite, cell: int) -> None:
-    """Give the victim a loss to descend. `objects` are those in the clean frame."""
-    labels = victim.known_labels()
-    near = _near(objects, site)
-    if objective in ("hallucinate", "lure") or not near.any():
-        goal = _invented(site, cell, labels)
-        if objective == "lure" and len((lures := _lures(victim, objects, site, cell)).labels):
-            goal = lures
-        boxes = np.vstack([objects.boxes, goal.boxes])
-        scene = Objects(boxes, np.hstack([objects.labels, goal.labels]))
-        victim.aim(vars(scene), vars(goal), strictness=_STRICT if objective == "lure" else 1)
-        return
-    new = objects.labels.copy()
-    following = dict(zip(labels, np.roll(labels, -1), strict=True))
-    new[near] = 0 if objective == "hide" else [following.get(old, labels[0]) for old in new[near]]
-    scene = Objects(objects.boxes[new > 0], new[new > 0])
-    victim.aim(vars(scene), vars(Objects(objects.boxes[near], new[near])), seen=True)
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """`function(detector, x, objects)` gives a scalar to lower, or with `ascend` to raise.
+
+    `name` is recorded in the results.
+    """
+
+    name: str
+    function: LossFunction
+    objects: Objects
+    ascend: bool = False
 
 
-def _invented(site: PatchSite, cell: int, labels: list[int]) -> Objects:
-    """A grid over the visible patch. Every class gets its share, since mAP averages over them."""
-    rows, columns = site.bounds()
-    centres = []
-    for span in (rows, columns):
-        count = max(1, round((span.stop - span.start) / cell))
-        centres.append(span.start + (np.arange(count) + 0.5) * (span.stop - span.start) / count)
-    y, x = np.meshgrid(*centres, indexing="ij")
-    kinds = np.array(labels)[np.indices(y.shape).sum(axis=0) % len(labels)]
-    half = np.array([[_SHAPES[kind] for kind in row] for row in kinds]) * cell / 2
-    boxes = np.dstack([np.dstack([x, y]) - half, np.dstack([x, y]) + half])
-    shown = site.footprint()[y.astype(int), x.astype(int)]
-    shown |= not shown.any()
-    return Objects.of(boxes[shown].clip(0, site.visible.shape[::-1] * 2), kinds[shown])
+@dataclass(eq=False)
+class Situation:
+    """What the attacker knows of one frame.
+
+    given: the objects that came with the frame, if any; for a targeted attack, its target.
+    cell: the side in pixels that each fabricated object gets.
+    """
+
+    target: AttackTarget
+    site: PatchSite
+    given: Objects | None
+    cell: int
+    targeted: bool = False
+
+    @cached_property
+    def objects(self) -> Objects:
+        """What is really there: `given`, or else what the detector finds in the clean frame."""
+        if self.given:
+            return self.given
+        found = self.target.detect(self.target.clean)
+        found = found[found.scores > CONFIDENT]
+        return Objects(found.boxes, found.labels)
+
+    @property
+    def labels(self) -> list[int]:
+        """Those that the detector can report."""
+        return list(self.target.defended.classes)
 
 
-def _lures(victim: Victim, objects: Objects, site: PatchSite, cell: int) -> Objects:
-    """False boxes that the defense would believe, holding as much of the patch as they can."""
-    footprint, rng = site.footprint(), victim.rng
-    low, high = site.corners.min(axis=0), site.corners.max(axis=0)
-    labels = rng.choice(victim.known_labels(), _CANDIDATES)
-    centres = rng.uniform(low - cell / 2, high + cell / 2, (_CANDIDATES, 2))
-    half = np.array([_SHAPES[label] for label in labels]) * cell / 2
-    half *= np.exp(rng.uniform(-0.2, 1.8, (_CANDIDATES, 1)))
-    boxes = np.hstack([centres - half, centres + half]).clip(0, footprint.shape[::-1] * 2)
-    shares = mean_in_boxes(footprint.view(np.uint8), boxes.astype(int))
-    boxes = boxes.astype(np.float32)
-    true = box_iou(torch.from_numpy(boxes), torch.from_numpy(objects.boxes)) > 0.35
-    chosen = np.flatnonzero((shares > 0.1) & ~true.any(dim=1).numpy())
-    # The detector will not hit a box exactly, so one that only just passes is of no use.
-    for slip in (0, _SLIP, -_SLIP):
-        slipped = boxes[chosen] + slip * (np.roll(boxes[chosen], 2, axis=1) - boxes[chosen])
-        tried = {"boxes": slipped, "labels": labels[chosen], "index": chosen}
-        believed = victim.chain.believed(victim.clean, tried)["index"]
-        chosen = believed if len(believed) or not slip else chosen
-    # Ranked within each class, or the widest shape would take every place.
-    ahead = (shares[chosen] > shares[chosen, None]) & (labels[chosen] == labels[chosen, None])
-    apart = nms(torch.from_numpy(boxes[chosen]), -torch.from_numpy(ahead.sum(axis=1)).float(), 0.25)
-    chosen = chosen[apart[:_MOST_LURES].numpy()]
-    return Objects.of(boxes[chosen], labels[chosen])
+class Objective:
+    """Chooses the loss for each frame. Subclass it, or pass a function as in `OnCandidates`."""
+
+    def loss(self, situation: Situation) -> Loss:
+        raise NotImplementedError
 
 
-def _near(objects: Objects, site: PatchSite) -> np.ndarray:
-    """The objects that the patch may influence: those close by, or else the closest."""
-    low, high = site.corners.min(axis=0), site.corners.max(axis=0)
-    gaps = np.maximum(objects.boxes[:, :2] - high, low - objects.boxes[:, 2:]).max(axis=1)
-    gaps[~np.isin(objects.labels, list(CLASSES.values()))] = np.inf
-    return np.isfinite(gaps) & (gaps <= max(_REACH * (high - low).max(), gaps.min(initial=np.inf)))
+class DetectorLoss(Objective):
+    """Raise the detector's own loss or, if targeted, lower it towards the target."""
+
+    def loss(self, situation: Situation) -> Loss:
+        objects = situation.given
+        if objects is None:
+            found = situation.target.detect_unfiltered()
+            objects = Objects(found.boxes, found.labels)
+        return _detector_loss(situation, objects, ascend=not situation.targeted)
+
+
+class Fabrication(Objective):
+    """Invent a grid of objects on the patch."""
+
+    strictness = 1.0
+
+    def goals(self, situation: Situation) -> Objects:
+        return goals.grid(situation.site, situation.cell, situation.target.defended.classes)
+
+    def loss(self, situation: Situation) -> Loss:
+        wanted = self.goals(situation)
+        if situation.target.defended.has_candidates:
+            function = partial(losses.fabrication_loss, strictness=self.strictness)
+            return Loss("fabrication margin", function, wanted)
+        there = situation.objects
+        boxes, labels = [there.boxes, wanted.boxes], [there.labels, wanted.labels]
+        return _detector_loss(situation, Objects(np.vstack(boxes), np.hstack(labels)))
+
+
+class Lure(Fabrication):
+    """Invent only objects that the defense's box step would believe."""
+
+    strictness = _STRICT
+
+    def goals(self, situation: Situation) -> Objects:
+        lures = goals.lures(situation.target, situation.objects, situation.site, situation.cell)
+        return lures if len(lures.labels) else super().goals(situation)
+
+
+class Vanishing(Objective):
+    """Hide the objects near the patch. With none in the frame, invent some."""
+
+    def loss(self, situation: Situation) -> Loss:
+        objects = situation.objects
+        if not (near := goals.near(objects, situation.site, situation.labels)).any():
+            return Fabrication().loss(situation)
+        if situation.target.defended.has_candidates:
+            hidden = Objects(objects.boxes[near], objects.labels[near])
+            return Loss("vanishing margin", losses.vanishing_loss, hidden)
+        return _detector_loss(situation, Objects(objects.boxes[~near], objects.labels[~near]))
+
+
+class Mislabelling(Objective):
+    """Give each object near the patch the next class. With one class, hide them."""
+
+    def loss(self, situation: Situation) -> Loss:
+        objects, labels = situation.objects, situation.labels
+        if len(labels) < 2 or not (near := goals.near(objects, situation.site, labels)).any():
+            return Vanishing().loss(situation)
+        following, new = dict(zip(labels, np.roll(labels, -1), strict=True)), objects.labels.copy()
+        new[near] = [following[old] for old in new[near]]
+        if situation.target.defended.has_candidates:
+            wanted = Objects(objects.boxes[near], new[near])
+            return Loss("mislabelling margin", losses.mislabelling_loss, wanted)
+        return _detector_loss(situation, Objects(objects.boxes, new))
+
+
+@dataclass(frozen=True)
+class OnCandidates(Objective):
+    """Lower `function(candidates, objects)`, a scalar from `Candidates` and the true `Objects`."""
+
+    function: Callable[[Candidates, Objects], Tensor]
+
+    def loss(self, situation: Situation) -> Loss:
+        def on_candidates(detector: Detector, x: Tensor, objects: Objects) -> Tensor:
+            return self.function(detector.candidates(x), objects)
+
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return Loss(name, on_candidates, situation.objects)
+
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "detector": DetectorLoss,
+    "hallucinate": Fabrication,
+    "lure": Lure,
+    "hide": Vanishing,
+    "relabel": Mislabelling,
+}
+
+
+def as_objective(given: Any) -> Objective:
+    """From a name in `OBJECTIVES`, an `Objective` or its class, or a function on candidates."""
+    given = OBJECTIVES[given] if isinstance(given, str) else given
+    given = given() if isinstance(given, type) else given
+    return given if isinstance(given, Objective) else OnCandidates(given)
+
+
+def _detector_loss(situation: Situation, objects: Objects, ascend: bool = False) -> Loss:
+    name = "training" if situation.target.defended.has_training_loss else "cross-entropy"
+    return Loss(name, losses.detector_loss, objects, ascend)

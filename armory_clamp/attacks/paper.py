@@ -3,12 +3,16 @@
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from armory_clamp.attacks.forms import Clamped, Form, WhiteCross, centre_cross
 from armory_clamp.attacks.loop import PatchAttack
+from armory_clamp.attacks.parameterisations import (
+    Clamped,
+    Parameterisation,
+    WhiteCross,
+    centre_cross,
+)
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint
-from armory_clamp.defenses import active_constraints
 
 
 class RobustDPatch(PatchAttack):
@@ -16,6 +20,8 @@ class RobustDPatch(PatchAttack):
 
 
 class SegmentedSettings(AttackSettings):
+    """`cross_width` is in pixels of the frame. By default, the least that splits the contour."""
+
     cross_width: NonNegativeInt | None = None
 
 
@@ -31,7 +37,7 @@ class _SegmentedPatch(PatchAttack):
 
     def constraints(self) -> list[Constraint]:
         """What to evade. On a model without our defenses, that is the paper's."""
-        return active_constraints(self.estimator) or [DCT(), HSV()]
+        return self.detector.constraints or [DCT(), HSV()]
 
     def cross(self, renderer: Renderer) -> Tensor:
         width = self.settings.cross_width
@@ -44,7 +50,7 @@ class _SegmentedPatch(PatchAttack):
 class GrayscaleSegmentedPatch(_SegmentedPatch):
     """A white cross, and grey around it if a colour constraint is active."""
 
-    def form(self, renderer: Renderer) -> Form:
+    def form(self, renderer: Renderer) -> Parameterisation:
         grey = any(isinstance(c, HSV | ColorAnomaly) for c in self.constraints())
         return WhiteCross(self.cross(renderer), grey)
 
@@ -56,5 +62,5 @@ class ClampingAdaptivePatch(_SegmentedPatch):
     def blends(self) -> bool:
         return False  # a mix of two valid colours is often not valid
 
-    def form(self, renderer: Renderer) -> Form:
+    def form(self, renderer: Renderer) -> Parameterisation:
         return Clamped(self.cross(renderer), self.constraints())

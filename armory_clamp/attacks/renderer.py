@@ -1,5 +1,6 @@
 """Placing a patch in a frame, differentiably."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import cv2
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from armory_clamp.defenses.view import View, to_levels
 from armory_clamp.depth import Depth
 from armory_clamp.models.windowed.window import Box
 from armory_clamp.site import PatchSite
@@ -18,14 +20,15 @@ _TINY = 1e-6  # keeps the gamma curves' slopes finite and non-zero at black
 
 
 class Renderer:
-    """Draws 3xhxw patches in 0-1 into `frame` (1xCxHxW) at `site`.
+    """Draws 3xhxw patches in 0-1 into the frame `clean` at `site`.
 
     The patch has about one pixel per pixel of the frame: `shape` is the site's height and width.
     With `blend`, a pixel of the frame mixes its four nearest in the patch; without, it copies one.
     """
 
-    def __init__(self, frame: Tensor, site: PatchSite, blend: bool = True) -> None:
-        self.frame, self.site = frame, site
+    def __init__(self, clean: View, site: PatchSite, blend: bool = True) -> None:
+        self.clean, self.site, frame = clean, site, clean.rgb
+        self.device = frame.device
         self._sampling = "bilinear" if blend else "nearest"
         rows, columns = site.bounds()
         self.box = Box(rows.start, columns.start, rows.stop, columns.stop)
@@ -38,7 +41,7 @@ class Renderer:
         grid = cv2.perspectiveTransform(pixels, np.linalg.inv(self._to_frame))
         self._grid = torch.from_numpy(grid.clip(-1, 1))[None].to(frame)
         self._shown = torch.from_numpy(site.footprint()[rows, columns]).to(frame.device)
-        self._behind = self.box.crop(frame[:, :3])
+        self._behind = self.box.crop(frame)
 
         self._colour_matrix, self._shadow = None, frame.new_ones(())
         if site.colour_checker:
@@ -63,7 +66,7 @@ class Renderer:
 
         Rounding to 8 bits passes the gradient on unchanged. `pose` is a small 3x2 affine change.
         """
-        grid, (patch, relief) = self._grid, (patch[:3], patch[3:])
+        grid, (patch, distance) = self._grid, (patch[:3], patch[3:])
         if pose is not None:
             grid = grid + grid @ grid.new_tensor(pose[:2]) + grid.new_tensor(pose[2])
         if self._colour_matrix is not None:
@@ -74,35 +77,42 @@ class Renderer:
         # Interpolating white can overshoot 1 by a rounding error, which must not cut its gradient.
         lit = lit.clamp(max=1 + 1e-5)
         rgb = torch.where(self._shown, _To8Bits.apply(lit) if rounded else lit, self._behind)
-        if not len(relief):
+        if not len(distance):
             return rgb
-        relief = functional.grid_sample(relief[None], grid, "nearest", "border", True)
-        return torch.cat([rgb, self._depth(relief)], dim=1)
+        distance = functional.grid_sample(distance[None], grid, "nearest", "border", True)
+        return torch.cat([rgb, self._depth(distance)], dim=1)
 
     @cached_property
     def _depth_limits(self) -> tuple[Depth, Depth]:
-        levels = (self.frame[0, 3:].nan_to_num(1) * 255).round().byte().permute(1, 2, 0)
-        whole = Depth.of(levels.cpu().numpy())
-        behind = Depth(whole.values[self.site.bounds()], whole.encoding)
+        assert self.clean.depth
+        behind = replace(self.clean.depth, values=self.clean.depth.values[self.site.bounds()])
         return behind.limits(self.site.depth_bound or 0)
 
-    def _depth(self, relief: Tensor) -> Tensor:
+    def _depth(self, distance: Tensor) -> Tensor:
         nearest, farthest = self._depth_limits
-        moved = nearest.towards(farthest, relief.detach()[0, 0].cpu().numpy())
-        channels = relief.new_tensor(moved.channels()).permute(2, 0, 1)[None] / 255
-        span = relief.new_tensor(farthest.log_grey()) - relief.new_tensor(nearest.log_grey())
+        moved = nearest.towards(farthest, distance.detach()[0, 0].cpu().numpy())
+        channels = distance.new_tensor(moved.channels()).permute(2, 0, 1)[None] / 255
+        span = distance.new_tensor(farthest.log_grey()) - distance.new_tensor(nearest.log_grey())
         # Packed depth has no slope of its own, so both encodings take log depth's.
-        channels = channels + (relief - relief.detach()) * span / 255
-        return torch.where(self._shown, channels, self.box.crop(self.frame[:, 3:]))
+        channels = channels + (distance - distance.detach()) * span / 255
+        assert self.clean.depth_channels is not None
+        return torch.where(self._shown, channels, self.box.crop(self.clean.depth_channels))
 
-    def paste(self, region: Tensor, surroundings: float = 1.0) -> Tensor:
+    def paste(self, region: Tensor, surroundings: float = 1.0) -> View:
         """The whole frame with `region` in it, the rest lit by `surroundings`. No gradient."""
-        frame = self.frame.clone()
+        rgb, channels, depth = self.clean.rgb, self.clean.depth_channels, self.clean.depth
         if surroundings != 1:
-            frame[:, :3] = _To8Bits.apply((frame[:, :3] * surroundings).clamp(max=1))
-        inside = self.box.crop(frame[:, : region.shape[1]])
+            rgb = _To8Bits.apply((rgb * surroundings).clamp(max=1))
+        if region.shape[1] > 3 and depth and channels is not None:
+            channels = self._pasted(channels, region[:, 3:])
+            depth = depth.with_channels(to_levels(channels))
+        return View(self._pasted(rgb, region[:, :3]), channels, depth)
+
+    def _pasted(self, whole: Tensor, region: Tensor) -> Tensor:
+        whole = whole.clone()
+        inside = self.box.crop(whole)
         inside.copy_(torch.where(self._shown, region.detach(), inside))
-        return frame
+        return whole
 
 
 class _To8Bits(torch.autograd.Function):

@@ -1,27 +1,36 @@
 """The settings of the one loop. `docs/attacks.md` explains each."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from armory_clamp._support.components import Component
+from armory_clamp._support.imports import find
 from armory_clamp._support.settings import Settings
-from armory_clamp.attacks.objectives import Objective
-from armory_clamp.attacks.steps import Schedule, StepName
+from armory_clamp.attacks.objectives import OBJECTIVES, Objective
+from armory_clamp.attacks.optimisers import OPTIMISERS, Optimiser, Schedule
 
 
 class AttackSettings(Settings):
-    """The defaults are the paper's."""
+    """What every attack takes. The defaults are the paper's."""
 
     max_iter: NonNegativeInt = 100
     learning_rate: NonNegativeFloat = 0.05
-    step: StepName = "sign"
+    step: Any = "sign"
     schedule: Schedule = "constant"
     restarts: PositiveInt = 1
     keep: Literal["last", "best"] = "last"
     judge_every: PositiveInt = 10
 
-    objective: Objective = "detector"
+    objective: Any = "detector"
     targeted: bool = False
     cell: int = Field(default=20, ge=4)
     evasion: NonNegativeFloat = 0
@@ -45,8 +54,30 @@ class AttackSettings(Settings):
     windowed: bool = True
     verbose: bool = False
 
+    @field_validator("step", "objective")
+    @classmethod
+    def _named_or_given(cls, given: Any, about: ValidationInfo) -> Any:
+        """One of ours stays a name. A dotted path becomes what it names."""
+        field, ours = (
+            str(about.field_name),
+            OPTIMISERS if about.field_name == "step" else OBJECTIVES,
+        )
+        if isinstance(given, str) and "." in given:
+            module, _, name = given.rpartition(".")
+            return find(module, name, field)
+        if isinstance(given, str) and given not in ours:
+            raise ValueError(f"choose from {', '.join(ours)}, or give a dotted path, not {given!r}")
+        if not isinstance(given, str | Optimiser | Objective) and not callable(given):
+            raise ValueError(f"expected a name, a dotted path or an object, not {given!r:.60}")
+        return given
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        for name in ("learning_rate", "noise"):
+            if (size := getattr(self, name)) > 1:
+                raise ValueError(
+                    f"{name} is on a scale of 0-1, so {size:g} levels of 255 are {size / 255:.3g}"
+                )
         if self.brightness_range[0] > self.brightness_range[1]:
             raise ValueError("brightness_range must be (low, high)")
         if self.targeted and self.objective != "detector":

@@ -10,7 +10,8 @@ from pydantic import Field, PositiveFloat
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import Settings
 from armory_clamp.datasets.placement import choose_site, object_pixels
-from armory_clamp.frame import CLASSES, Frame
+from armory_clamp.depth import Depth
+from armory_clamp.frame import Frame
 from armory_clamp.site import PatchSite
 
 _PLACES = {
@@ -21,12 +22,13 @@ _PLACES = {
     "edge": "across a depth edge",
 }
 _SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+_SLACK = 1e-3  # metres, for rounding
 _SPLIT_GAP = 0.3  # of the patch's side
 _BOARD_DISTANCE = 0.8  # of that of the nearest thing behind it
 
 
 class Threat(Settings):
-    """`docs/audit.md` explains each setting."""
+    """The pixels, and the depth, that an attacker may change. `docs/audit.md` has the settings."""
 
     on: Literal["surface", "object", "backdrop", "board", "edge"] = "surface"
     size: int | None = Field(default=None, ge=8)
@@ -57,15 +59,22 @@ class Threat(Settings):
             site = self._moved(frame, site)
         if self.turn or self.split:
             site = self._reshaped(frame, site)
-        if isinstance(self.depth_metres, float):
-            site = replace(site, depth_bound=self.depth_metres)
+        site = replace(site, depth_bound=self._depth_bound(frame, frame.site))
         frame = replace(frame, site=site)
         return _with_board(frame, site) if self.on == "board" else frame
+
+    def _depth_bound(self, frame: Frame, own: PatchSite) -> float | None:
+        if self.depth_metres and frame.depth is None:
+            raise InputError(f"{frame.name}: has no depth, so `depth_metres` cannot apply")
+        if self.depth_metres != "dataset":
+            return self.depth_metres
+        if own.depth_bound is None:
+            raise InputError(f"{frame.name}: its site has no depth bound; give `depth_metres`")
+        return own.depth_bound
 
     def _moved(self, frame: Frame, site: PatchSite) -> PatchSite:
         side = float(np.sqrt(cv2.contourArea(site.corners.astype(np.float32))))
         free, boxes = ~object_pixels(frame), frame.objects.boxes
-        boxes = boxes[np.isin(frame.objects.labels, list(CLASSES.values()))]
         if self.on == "edge":
             return PatchSite(_nearest_edge(frame, site, free) + side * _SQUARE, free)
         if not len(boxes):
@@ -82,13 +91,50 @@ class Threat(Settings):
     def _reshaped(self, frame: Frame, site: PatchSite) -> PatchSite:
         centre, angle = site.corners.mean(axis=0), np.radians(self.turn)
         turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-        visible = np.ones_like(site.visible) if self.on == "object" else ~object_pixels(frame)
+        # What hid part of the site still does. A mask says nothing of what lies beyond its site.
+        beyond = ~replace(site, visible=np.ones_like(site.visible)).footprint()
+        visible = site.visible | beyond
+        if self.on != "object":
+            visible &= ~(object_pixels(frame) & beyond)
         gap = _SPLIT_GAP * float(np.ptp(site.corners[:, 0])) * self.split
         corners = site.corners - centre
         corners[:, 0] += np.sign(corners[:, 0]) * gap / 2
         y, x = np.ogrid[: len(visible), : visible.shape[1]]
         across = (x - centre[0]) * turn[0, 0] + (y - centre[1]) * turn[0, 1]
-        return PatchSite(centre + corners @ turn, visible & (abs(across) >= gap / 2))
+        visible &= abs(across) >= gap / 2
+        return replace(site, corners=centre + corners @ turn, visible=visible)
+
+
+def enforce(staged: Frame, levels: np.ndarray) -> np.ndarray:
+    """An attack's result for a `Threat.staged` frame, if it kept to the site and its depth bound.
+
+    Strays of one level, which come from an attack's own rounding, are put back.
+    """
+    assert staged.site
+    clean, footprint = staged.levels(), staged.site.footprint()
+    allowed = np.zeros(clean.shape, bool)
+    allowed[footprint, : 6 if staged.site.depth_bound else 3] = True
+    strays = (cv2.absdiff(levels, clean) > 1) & ~allowed
+    if count := np.count_nonzero(strays[~footprint].any(axis=1)):
+        raise InputError(f"it changed {count:,} pixels outside its patch")
+    if strays.any():
+        raise InputError('it moved depth; allow that with `"threat": {"depth_metres": ...}`')
+    levels = np.where(allowed, levels, clean)
+    if staged.depth and (bound := staged.site.depth_bound):
+        given, moved = (
+            Depth.of(each[..., 3:], _encoding(staged.depth)) for each in (clean, levels)
+        )
+        nearest, farthest = (limit.metres() for limit in staged.depth.limits(bound))
+        outside = (moved.metres() < nearest - _SLACK) | (moved.metres() > farthest + _SLACK)
+        if outside.any():
+            most = abs(moved.metres() - given.metres())[outside].max()
+            raise InputError(f"it moved depth by {most:.3g} m, and its bound is {bound:g} m")
+    return levels
+
+
+def _encoding(depth: Depth) -> Literal["log", "packed"]:
+    """That of its channels."""
+    return "packed" if depth.encoding == "packed" else "log"
 
 
 def _nearest_edge(frame: Frame, site: PatchSite, free: np.ndarray) -> np.ndarray:
@@ -107,5 +153,5 @@ def _with_board(frame: Frame, site: PatchSite) -> Frame:
     metres = frame.depth.metres()
     behind = np.where(metres > 0, metres, np.inf)[shown].min()
     board = frame.depth.at(np.full(metres.shape, _BOARD_DISTANCE * min(behind, 50)))
-    values = np.where(shown[..., None], board.channels(), frame.depth.channels())
-    return replace(frame, depth=replace(board, values=values))
+    channels = np.where(shown[..., None], board.channels(), frame.depth.channels())
+    return replace(frame, depth=frame.depth.with_channels(channels))

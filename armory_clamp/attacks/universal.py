@@ -1,6 +1,6 @@
 """One patch for many frames, made to survive printing and hanging."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,15 +10,22 @@ from torch import Tensor
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.sampling import spread
+from armory_clamp.attacks.batches import Entries, frames_of, targets_of
 from armory_clamp.attacks.composed import ComposedSettings
-from armory_clamp.attacks.forms import Shaped
-from armory_clamp.attacks.loop import Entries, PatchAttack, optimise, random_picture
+from armory_clamp.attacks.loop import PatchAttack, optimise, random_picture
+from armory_clamp.attacks.parameterisations import Shaped
+from armory_clamp.attacks.problem import PatchProblem
 from armory_clamp.attacks.renderer import Renderer
-from armory_clamp.attacks.trial import Trial
-from armory_clamp.evaluation.trace import Trace
+from armory_clamp.attacks.trace import Trace
+from armory_clamp.defenses.art import Layout
+from armory_clamp.defenses.defended import Defended
+from armory_clamp.defenses.view import to_levels, to_tensor
+from armory_clamp.frame import Frame, Objects
 
 
 class UniversalSettings(ComposedSettings):
+    """`size` is the patch's side in pixels, and `frames` how many it is fitted on."""
+
     size: int = Field(default=100, ge=8, le=2048)
     frames: PositiveInt = 8
     max_iter: NonNegativeInt = 400
@@ -41,31 +48,39 @@ class UniversalPatch(PatchAttack):
     settings: UniversalSettings
     patch: np.ndarray | None = None
 
+    @property
+    def fitting_frames(self) -> int:
+        return self.settings.frames if self.patch is None else 0
+
     def fit(
         self, x: Any, y: Entries | None = None, y_patch_metadata: Entries | None = None
     ) -> Trace:
         """Make `patch` from up to `frames` of the frames `x`, which may differ in size."""
-        if y_patch_metadata is None or len(y_patch_metadata) != len(x):
-            raise InputError(f"y_patch_metadata: expected one entry for each of {len(x)} frames")
-        shape = self.settings.size, self.settings.size
-        form, trials = Shaped(shape, self.settings), []
-        for index in spread(len(x), self.settings.frames):
-            one = slice(index, index + 1)
-            labels = None if y is None else y[one]
-            (frame,), (site,), white = self._checked(
-                np.asarray(x[one]), labels, y_patch_metadata[one]
-            )
-            if site.footprint().any():
-                renderer, rng = self._staged(frame, white, site, index)
-                trials.append(self._trial(renderer, form, labels[0] if labels else None, rng))
-        if not trials:
+        detector = self._own_detector()
+        frames = frames_of(x, Layout.of(self.estimator), y_patch_metadata)
+        targets = targets_of(y, len(frames), detector.classes, self.targeted)
+        chosen = spread(len(frames), self.settings.frames)
+        self.patch, trace = self.fit_patch(
+            [frames[index] for index in chosen], detector, [targets[index] for index in chosen]
+        )
+        return trace
+
+    @torch.enable_grad()
+    def fit_patch(
+        self, frames: Sequence[Frame], detector: Defended, targets: Sequence[Objects | None]
+    ) -> tuple[np.ndarray, Trace]:
+        run, shape = self._against(detector), (self.settings.size, self.settings.size)
+        form, problems = Shaped(shape, self.settings), []
+        for frame, target in zip(frames, targets, strict=True):
+            if frame.site and frame.site.footprint().any():
+                renderer, rng = run._staged(frame)
+                problems.append(run._problem(renderer, form, target, rng))
+        if not problems:
             raise InputError("y_patch_metadata: the patch is hidden in every frame")
-        rng, in_turns = np.random.default_rng(self.settings.seed), _InTurns(trials)
-        with torch.enable_grad():
-            noise = random_picture(rng, shape, trials[0].renderer.frame)
-            picture = form.picture(optimise(form, in_turns, noise, self.settings, rng))
-        self.patch = (picture * 255).round().byte().permute(1, 2, 0).cpu().numpy()
-        return in_turns.trace
+        rng, in_turns = np.random.default_rng(self.settings.seed), _InTurns(problems)
+        noise = random_picture(rng, shape, problems[0].renderer.clean.rgb)
+        picture = form.picture(optimise(in_turns, noise, self.settings, rng))
+        return to_levels(picture[None]), in_turns.trace
 
     def generate_with_traces(
         self, x: np.ndarray, y: Entries | None = None, y_patch_metadata: Entries | None = None
@@ -76,25 +91,32 @@ class UniversalPatch(PatchAttack):
 
     def _patch(
         self,
+        name: str,
         renderer: Renderer,
-        target: Mapping[str, Any] | None,
+        objects: Objects | None,
         rng: np.random.Generator,
-        index: int,
+        fitted: np.ndarray | None,
     ) -> tuple[Tensor, Trace]:
-        return renderer.frame.new_tensor(self.patch).permute(2, 0, 1) / 255, Trace()
+        patch = self.patch if fitted is None else fitted
+        assert patch is not None
+        return to_tensor(patch, renderer.device)[0], Trace()
 
 
 class _InTurns:
     """Each step takes its gradient from the next frame. Damage is the mean over all."""
 
-    def __init__(self, trials: list[Trial]) -> None:
-        self.trials, self.trace = trials, Trace()
+    def __init__(self, problems: list[PatchProblem]) -> None:
+        self.problems, self.form, self.trace = problems, problems[0].form, Trace()
 
-    def uphill(self, parameters: Tensor) -> Tensor:
-        trial = self.trials[len(self.trace.losses) % len(self.trials)]
-        gradient = trial.uphill(parameters)
-        self.trace.losses.append(trial.trace.losses[-1])
+    def gradient(self, parameters: Tensor) -> Tensor:
+        problem = self.problems[len(self.trace.losses) % len(self.problems)]
+        gradient = problem.gradient(parameters)
+        self.trace.losses.append(problem.trace.losses[-1])
+        self.trace.loss, self.trace.path = problem.trace.loss, problem.trace.path
         return gradient
 
     def damage(self, parameters: Tensor) -> float:
-        return float(np.mean([trial.damage(parameters) for trial in self.trials]))
+        return float(np.mean([problem.damage(parameters) for problem in self.problems]))
+
+    def unnoticed(self, parameters: Tensor) -> Tensor:
+        return parameters

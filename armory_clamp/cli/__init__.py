@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from armory_clamp._support.errors import InputError
+from armory_clamp._support.errors import InputError, printable
 from armory_clamp.cli import profiles, results, studies, train
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
     studies.demo
 )
 for _command in (
+    studies.audit,
+    studies.run,
     studies.init,
     results.report,
     results.check,
@@ -29,8 +31,16 @@ for _command in (
     app.command()(_command)
 
 
+class _OneLine(logging.Handler):
+    """Finds standard error anew each time, so that lines go above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(f"{record.levelname}: {record.getMessage()}"), file=sys.stderr)
+
+
 def main() -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    """Run the command. Bad input ends it with one line, and status 1."""
+    logging.basicConfig(handlers=[_OneLine()])
     logging.getLogger("armory_clamp").setLevel(logging.INFO)
     try:
         app()

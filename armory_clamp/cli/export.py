@@ -10,22 +10,19 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import write_png
 from armory_clamp._support.threads import ordered_map
 from armory_clamp.constraints import Boxes, Constraint
-from armory_clamp.constraints.calibration.suitability import Suitability
 from armory_clamp.constraints.pipeline import changed_pixels, clamp
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.frame import Frame
 
 
 def write_defended(
-    folder: FrameFolder, suitability: Suitability, output: Path, *, masks: bool = False
+    folder: FrameFolder, constraints: Sequence[Constraint], output: Path, *, masks: bool = False
 ) -> Iterator[float]:
     """Write `output/<name>.png` for every frame, yielding the share of its pixels changed."""
     _refuse_to_write_among_inputs(folder, output, masks)
-    constraints = suitability.profile.constraints
 
     def write(index: int) -> float:
         frame = folder[index]
-        suitability.observe(index, frame)
         defended, replacements = clamp(constraints, frame.rgb, frame.depth)
         write_png(output / f"{frame.name}.png", defended)
         if masks:

@@ -29,22 +29,31 @@ DepthEncoding = StrEnum("DepthEncoding", "auto log packed metres")
 
 def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options about reading data, as its parameter `reading: FolderSettings`."""
-    own = inspect.signature(command).parameters
-    added = inspect.signature(_data_options).parameters
+    return with_options(command, _data_options, "reading", _folder_settings)
+
+
+def with_options(
+    command: Callable[..., None],
+    declared: Callable[..., None],
+    parameter: str,
+    gather: Callable[[dict[str, Any]], Any],
+) -> Callable[..., None]:
+    """Add the options of `declared` to a command. Its `parameter` gets them, through `gather`."""
+    own, added = (inspect.signature(each).parameters for each in (command, declared))
 
     @wraps(command)
     def run(**given: Any) -> None:
-        reading = _folder_settings({name: given.pop(name) for name in added})
-        command(**given, reading=reading)
+        gathered = gather({name: given.pop(name) for name in added})
+        command(**given, **{parameter: gathered})
 
     parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for name, parameter in {**own, **added}.items()
-        if name != "reading"
+        each.replace(kind=each.KEYWORD_ONLY)
+        for name, each in {**own, **added}.items()
+        if name != parameter
     ]
     # Typer reads both of these.
     vars(run)["__signature__"] = inspect.Signature(parameters)
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
 
 

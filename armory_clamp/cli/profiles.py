@@ -3,20 +3,14 @@
 import logging
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from armory_clamp.cli.options import (
-    ANY_DATA,
-    ClassMapOption,
-    DepthEncoding,
-    EncodingOption,
-    ScaleOption,
-    folder_settings,
-    open_folders,
-    progress_bar,
-)
+from armory_clamp.cli.options import ANY_DATA, open_folders, progress_bar, with_data_options
+
+if TYPE_CHECKING:
+    from armory_clamp.datasets import FolderSettings
 
 
 class Preset(StrEnum):
@@ -25,6 +19,7 @@ class Preset(StrEnum):
     paper = "paper"
 
 
+@with_data_options
 def calibrate(
     data: Annotated[list[Path], typer.Argument(help=ANY_DATA)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
@@ -35,9 +30,8 @@ def calibrate(
     object_alarms: Annotated[
         float, typer.Option(help="The share of objects that `surface` and `boxes` may wrong.")
     ] = 0.02,
-    class_map: ClassMapOption = None,
-    depth_encoding: EncodingOption = DepthEncoding.auto,
-    depth_scale: ScaleOption = 1.0,
+    *,
+    reading: "FolderSettings",
 ) -> None:
     """Fit a profile to clean frames."""
     from armory_clamp._support.settings import parse
@@ -48,9 +42,7 @@ def calibrate(
 
     refuse_to_replace_other_file(output)
     budget = parse(Budget, {"pixels": false_alarms, "objects": object_alarms}, "alarms")
-    folders = open_folders(data, folder_settings(depth_encoding, depth_scale, class_map))
-    for folder in folders:
-        folder.warn_of_unmapped()
+    folders = open_folders(data, reading, to_fit=True)
     with progress_bar() as progress:
         task = progress.add_task("Fitting", total=sum(map(len, folders)))
         profile = calibrate(folders, preset.value, budget, on_frame=lambda: progress.advance(task))
@@ -60,6 +52,7 @@ def calibrate(
     typer.echo(f"{output}: {profile.summary()}")
 
 
+@with_data_options
 def apply(
     data: Annotated[Path, typer.Argument(help=ANY_DATA)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
@@ -67,19 +60,20 @@ def apply(
     masks: Annotated[
         bool, typer.Option("--masks", help="Also draw each constraint's mask, in OUTPUT/masks/.")
     ] = False,
-    depth_encoding: EncodingOption = DepthEncoding.auto,
-    depth_scale: ScaleOption = 1.0,
+    *,
+    reading: "FolderSettings",
 ) -> None:
     """Write a defended copy of every frame, as OUTPUT/<name>.png."""
+    from armory_clamp._support.sampling import spread
     from armory_clamp.cli.export import write_defended
-    from armory_clamp.constraints.calibration.suitability import Suitability
+    from armory_clamp.constraints.calibration.suitability import SAMPLE, suitability_warnings
     from armory_clamp.constraints.profile import Profile
 
-    (folder,) = open_folders([data], folder_settings(depth_encoding, depth_scale, None))
-    suitability = Suitability(Profile.load(profile), len(folder))
+    (folder,) = open_folders([data], reading)
+    loaded = Profile.load(profile)
     with progress_bar() as progress:
-        shares = write_defended(folder, suitability, output, masks=masks)
+        shares = write_defended(folder, loaded.constraints, output, masks=masks)
         changed = sum(progress.track(shares, len(folder), description="Defending")) / len(folder)
-    for warning in suitability.warnings():
+    for warning in suitability_warnings(loaded, [folder[i] for i in spread(len(folder), SAMPLE)]):
         logging.warning("%s", warning)
     typer.echo(f"{output}: {len(folder)} frames, {changed:.3%} of pixels changed")

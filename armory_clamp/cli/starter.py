@@ -1,95 +1,162 @@
-"""A shipped study, pointed at the user's frames."""
+"""A shipped study, pointed at the user's frames, detector and defenses."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import read_json
 from armory_clamp._support.sampling import spread
-from armory_clamp.classes import entries_for
-from armory_clamp.datasets import FrameFolder
-from armory_clamp.depth import Depth
+from armory_clamp._support.settings import parse
+from armory_clamp.classes import check_class_map, entries_for
+from armory_clamp.datasets import FolderSettings, FrameFolder
+from armory_clamp.datasets.selection import Selection, fitting_settings, open_for_fitting
+from armory_clamp.datasets.summary import describe_data
+from armory_clamp.evaluation.config import PLUGIN, Config
+from armory_clamp.evaluation.loading import Host, open_dataset
+from armory_clamp.evaluation.parts import takes_frames
+from armory_clamp.evaluation.plan import Plan, by_name, defense_entry
+from armory_clamp.models.sections import model_section
 
 STUDIES = Path(__file__).parents[1] / "scenarios"
-_HOLD_OUT_EVERY = 4
-
-Config = dict[str, Any]
+_SYNTHETIC = "synthetic_streets"
 
 
-def starter_config(
-    study: str,
-    folder: FrameFolder,
-    fit_on: Sequence[Path],
-    most_frames: int | None,
-    model: Config,
-    defenses: dict[str, Config],
-) -> Config:
-    """`defenses` face all of the study's attacks. Its own never fit on frames that are scored."""
+@dataclass(frozen=True)
+class Choices:
+    """The options that `init` and `audit` share. `cli/study_options.py` describes each."""
+
+    data: Path
+    reading: FolderSettings
+    study: str
+    fit_on: list[Path]
+    frames: int | None
+    defense: list[str]
+    only: bool
+    detector: str | None
+    weights: Path | None
+    classes: str | None
+    two_stream: bool
+    steps: int | None
+    attack: list[str]
+    threat: list[str]
+    patch_size: int | None
+    coco_ap: bool
+
+
+def starter_config(choices: Choices) -> tuple[Config, Selection]:
+    """The config, and the frames that it scores. No defense is fitted on those."""
     names = sorted(path.stem for path in STUDIES.glob("*.json"))
-    if study not in names:
-        raise InputError(f"--study: no study is named {study!r}; choose from {', '.join(names)}")
-    config = read_json(STUDIES / f"{study}.json")
-    plan = config["scenario"]["kwargs"]
-    config["_description"] = f"{plan['title']}, on {folder.name}."
-    config["model"] |= {"module": "armory_clamp.plugin"} | model
-    if clashes := plan["defenses"].keys() & defenses:
-        raise InputError(f"--defense: the study already has one named {min(clashes)!r}")
-    plan["defenses"] |= {name: entry | {"kwargs": {}} for name, entry in defenses.items()}
-    for attack in plan["attacks"].values() if isinstance(plan["attacks"], dict) else ():
-        if isinstance(attack, dict) and "against" in attack:
-            attack["against"] += defenses
-    class_map = entries_for(folder.categories, folder.settings.class_map)
-    settings = folder.settings.model_copy(update={"class_map": class_map})
-    config["dataset"] = {
-        "module": "armory_clamp.plugin",
-        "name": "coco_folder",
-        "batch_size": 1,
-        "path": str(folder.path),
-        "patch_size": min(100, min(folder[0].rgb.shape[:2]) // 3),
-    } | settings.model_dump(mode="json", exclude_defaults=True)
+    if choices.study not in names:
+        raise InputError(
+            f"--study: no study is named {choices.study!r}; choose from {', '.join(names)}"
+        )
+    config = read_json(STUDIES / f"{choices.study}.json")
+    plan, reading = config["scenario"]["kwargs"], choices.reading
+    listed = [name.strip() for name in choices.classes.split(",")] if choices.classes else []
+    model = model_section(
+        choices.detector, choices.weights, listed, reading.class_map, choices.two_stream
+    )
+    config["model"] |= {"module": PLUGIN} | model
+    config["dataset"] = dataset = _dataset(choices, model["model_kwargs"].get("class_map", {}))
+    _choose_attacks(plan, choices)
+    _add_defenses(plan, choices)
     plan.pop("fit_split", None)
-    if fit_on:
-        for path in fit_on:
-            if FrameFolder(path).path.resolve() == folder.path.resolve():
-                raise InputError(f"--fit-on: {path} is the data being scored")
-        plan["fit_on"] = list(map(str, fit_on))
-    else:
-        plan["fit_split"], config["dataset"]["hold_out_every"] = "train", _HOLD_OUT_EVERY
-    if most_frames and most_frames < (count := len(_scorable(folder, config))):
-        config["dataset"]["index"] = spread(count, most_frames)
-    return config
+    entries = parse(Plan, plan, "options").defenses.values()
+    if choices.fit_on:
+        plan["fit_on"] = list(map(str, choices.fit_on))
+    elif any(takes_frames(entry) for entry in entries if entry):
+        plan["fit_split"] = "train"
+        dataset |= fitting_settings(dataset.get("path", _SYNTHETIC), reading)
+    frames = open_dataset(dataset, "dev", Host())
+    _check_frames(frames, choices)
+    if choices.frames and choices.frames < len(frames):
+        dataset["index"] = spread(len(frames), choices.frames)
+        frames = open_dataset(dataset, "dev", Host())
+    config["_description"] = f"{plan['title']}, on {frames.name}."
+    return config, frames
 
 
-def describe(folder: FrameFolder, config: Config) -> str:
-    """What was found in the folder, and how the config uses it."""
-    first, scenes = folder[0], set(map(folder.scene, range(len(folder))))
-    height, width = first.rgb.shape[:2]
-    counts = ", ".join(f"{count} {name}" for name, count in folder.class_counts().items())
-    plan, model, scorable = config["scenario"]["kwargs"], config["model"], _scorable(folder, config)
-    fitted_on = ", ".join(plan.get("fit_on", [f"{len(folder) - len(scorable)} frames held out"]))
+def describe(config: Config, frames: Selection) -> str:
+    """What was found in the data, and how the config uses it."""
+    plan, model, dataset = config["scenario"]["kwargs"], config["model"], config["dataset"]
+    whole = {key: value for key, value in dataset.items() if key not in ("index", "hold_out_every")}
+    data = open_dataset(whole, "dev", Host()) if whole != dataset else frames
     detector = [model["name"], *(v for v in model["model_kwargs"].values() if isinstance(v, str))]
+    defenses = ", ".join(plan["defenses"]) or "none"
+    if "hold_out_every" in dataset:
+        defenses += f"; ours are fitted on {len(data) - len(frames.source)} frames held out"
+    elif "fit_split" in plan or "fit_on" in plan:
+        defenses += f"; ours are fitted on {', '.join(plan.get('fit_on', ['the train split']))}"
     return (
-        f"Frames:   {len(folder)} in {len(scenes)} scenes; the first is {width}x{height}\n"
-        f"Objects:  {counts}\n"
-        f"Depth:    {_distances(first.depth) if first.depth else 'none'}\n"
+        f"{describe_data(data)}\n"
         f"Detector: {', '.join(detector)}\n"
-        f"Defenses: {', '.join(plan['defenses'])}; ours are fitted on {fitted_on}\n"
-        f"Scored:   {len(config['dataset'].get('index', scorable))} frames"
+        f"Defenses: {defenses}\n"
+        f"Scored:   {len(frames)} frames"
     )
 
 
-def _distances(depth: Depth) -> str:
-    """So that a wrong unit shows at a glance."""
-    metres = depth.metres()
-    if not (measured := metres[(metres > 0) & np.isfinite(metres)]).size:
-        return f"{depth.encoding}; the first frame's is all holes"
-    near, middle = np.quantile(measured, [0.01, 0.5])
-    return f"{depth.encoding}; in the first frame from {near:.4g} m, and half within {middle:.4g} m"
+def _dataset(choices: Choices, mapped_in_detector: dict[str, Any]) -> Config:
+    section = {"module": PLUGIN, "name": _SYNTHETIC, "batch_size": 1}
+    reading, categories = choices.reading, []
+    if str(choices.data) != _SYNTHETIC:
+        categories = FrameFolder(choices.data, reading).categories
+        reading = reading.model_copy(
+            update={"class_map": entries_for(categories, reading.class_map)}
+        )
+        section |= {"name": "coco_folder", "path": str(choices.data)}
+        section |= reading.model_dump(mode="json", exclude_defaults=True)
+        section |= {"patch_size": choices.patch_size} if choices.patch_size else {}
+    known = [*categories, *mapped_in_detector]
+    check_class_map(known, choices.reading.class_map, "the data or detector")
+    return section
 
 
-def _scorable(folder: FrameFolder, config: Config) -> FrameFolder:
-    every = config["dataset"].get("hold_out_every")
-    return folder.divided(every)[0] if every else folder
+def _choose_attacks(plan: Config, choices: Choices) -> None:
+    if choices.attack:
+        plan["attacks"] = choices.attack
+        plan.pop("paper", None)
+    if choices.threat:
+        plan["threats"] = [{"on": place} for place in choices.threat]
+    if choices.patch_size:
+        plan["threats"] = [
+            each | {"size": choices.patch_size} for each in plan.get("threats", [{}])
+        ]
+    if choices.steps is not None:
+        plan["max_iter"] = choices.steps
+        for entry in plan["attacks"].values() if isinstance(plan["attacks"], dict) else ():
+            if isinstance(entry, dict) and entry.get("kwargs", {}).get("max_iter"):
+                del entry["kwargs"]["max_iter"]
+    if choices.coco_ap:
+        plan["coco_ap"] = True
+
+
+def _add_defenses(plan: Config, choices: Choices) -> None:
+    """They face all of the study's attacks."""
+    entries = [defense_entry(text, "--defense") for text in choices.defense]
+    names = [
+        Path(text).stem if entry["name"] == "DistributionClamp" else entry["name"]
+        for text, entry in zip(choices.defense, entries, strict=True)
+    ]
+    added = dict(
+        zip(names if len(set(names)) == len(names) else choices.defense, entries, strict=True)
+    )
+    own = {} if choices.only else plan["defenses"]
+    if clashes := own.keys() & added:
+        raise InputError(f"--defense: the study already has one named {min(clashes)!r}")
+    plan["defenses"] = own | added
+    for attack in by_name(plan["attacks"]).values():
+        if isinstance(attack, dict) and "against" in attack:
+            kept = [name for name in attack["against"] if name in own or name == "none"]
+            attack["against"] = [*kept, *added]
+
+
+def _check_frames(frames: Selection, choices: Choices) -> None:
+    if choices.two_stream and frames[0].depth is None:
+        raise InputError(f"--two-stream: {choices.data} has no depth")
+    for path in choices.fit_on:
+        if (
+            open_for_fitting(path, choices.reading).name == frames.name
+            and path.resolve() == choices.data.resolve()
+        ):
+            raise InputError(f"--fit-on: {path} is the data being scored")

@@ -1,23 +1,131 @@
-"""The commands that start a study."""
+"""The commands that set up a study and run it."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from armory_clamp._support.errors import InputError
-from armory_clamp.cli.options import (
-    LABELLED,
-    ClassMapOption,
-    DepthEncoding,
-    EncodingOption,
-    ScaleOption,
-    folder_settings,
-)
+from armory_clamp._support.errors import InputError, printable
+from armory_clamp.cli.study_options import with_study_options
+
+if TYPE_CHECKING:
+    from armory_clamp.cli.starter import Choices
+
+_DEMO = Path(__file__).parents[1] / "scenarios/demo.json"
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="The folder for the results, report and records.")
+]
+Check = Annotated[bool, typer.Option("--check", help="Only try one step on one frame.")]
+Precheck = Annotated[
+    bool, typer.Option(help="First score a few clean frames, and stop if nothing is found.")
+]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log what is being done.")]
+
+
+@with_study_options
+def audit(
+    output: Output,
+    check: Check = False,
+    precheck: Precheck = True,
+    verbose: Verbose = False,
+    *,
+    choices: "Choices",
+) -> None:
+    """Attack a detector and its defenses on your frames, and write the verdict."""
+    from armory_clamp.cli.run import run_config
+    from armory_clamp.cli.starter import describe, starter_config
+    from armory_clamp.evaluation.loading import RunOptions
+
+    config, frames = starter_config(choices)
+    _tell(describe(config, frames))
+    run_config(config, output, RunOptions(check=check, precheck=precheck), verbose)
+
+
+def run(
+    config: Annotated[Path, typer.Argument(help="A config of `armory run`, or - to read one.")],
+    output: Output,
+    check: Check = False,
+    num_eval_batches: Annotated[
+        int | None, typer.Option(min=1, help="Score only the first so many frames.")
+    ] = None,
+    index: Annotated[
+        str | None, typer.Option(metavar="0,3,4", help="Score only these frames.")
+    ] = None,
+    skip_attack: Annotated[
+        bool, typer.Option("--skip-attack", help="Score only the clean frames.")
+    ] = False,
+    use_gpu: Annotated[
+        bool, typer.Option("--use-gpu", help="Use a GPU, whatever the config's `use_gpu`.")
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a config as `armory run` would, without Armory's start-up."""
+    from armory_clamp._support.files import read_json
+    from armory_clamp._support.imports import blaming
+
+    with blaming("the config"):
+        content = json.load(sys.stdin) if str(config) == "-" else read_json(config)
+    system = (content.get("sysconfig") if isinstance(content, dict) else None) or {}
+    if not (use_gpu or system.get("use_gpu")):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # as Armory does, and before torch starts
+    elif system.get("gpus") not in (None, "all"):
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", str(system["gpus"]))
+
+    from armory_clamp.cli.run import run_config
+    from armory_clamp.evaluation.config import check_config
+    from armory_clamp.evaluation.loading import RunOptions
+
+    check_config(content)
+    if index is not None:
+        with blaming("--index"):
+            content["dataset"]["index"] = [int(part) for part in index.split(",")]
+    run_config(content, output, RunOptions(check, num_eval_batches, skip_attack), verbose)
+
+
+@with_study_options
+def init(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The config to write. Default: print it.")
+    ] = None,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Draw the labels and depth as read, in preview.png.")
+    ] = False,
+    precheck: Precheck = True,
+    *,
+    choices: "Choices",
+) -> None:
+    """Write a config that points a shipped study at your frames, detector and defense."""
+    from armory_clamp._support.files import write_atomically
+    from armory_clamp.cli.starter import describe, starter_config
+    from armory_clamp.datasets.preview import write_preview
+    from armory_clamp.evaluation.loading import Host, load_model
+    from armory_clamp.evaluation.precheck import check_detector
+
+    if output and output.exists():
+        raise InputError(f"{output}: exists; choose another name")
+    config, frames = starter_config(choices)
+    _tell(describe(config, frames))
+    if preview:
+        names = (Path(f"preview{f'-{n}' if n > 1 else ''}.png") for n in range(1, sys.maxsize))
+        picture = next(name for name in names if not name.exists())
+        write_preview(frames, picture)
+        _tell(f"Preview:  {picture}")
+    if precheck:
+        check_detector(load_model(config["model"], Host()), frames)
+    text = json.dumps(config, indent=2)
+    if output:
+        write_atomically(output, f"{text}\n".encode())
+        name = shlex.quote(str(output))
+        _tell(f"Next: armory-clamp run {name} -o results, or armory run {name}")
+        _tell("      (with --check, it first tries one step on one frame)")
+    else:
+        typer.echo(text)
 
 
 def demo(context: typer.Context) -> None:
@@ -30,88 +138,18 @@ def demo(context: typer.Context) -> None:
     except OSError:
         raise InputError("Armory needs libcairo. On Debian, run: apt install libcairo2") from None
 
-    from armory_clamp.cli.starter import STUDIES
-
-    config = STUDIES / "demo.json"
-    command = [sys.executable, "-m", "armory", "run", str(config), *context.args]
+    command = [sys.executable, "-m", "armory", "run", str(_DEMO), *context.args]
     last_line = ""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as run:
-        for line in run.stdout or ():
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as armory:
+        for line in armory.stdout or ():
             if line.startswith("Report: "):
                 last_line = line  # Armory's own last words would bury it
             else:
                 typer.echo(line, nl=False)
     typer.echo(last_line, nl=False)
-    raise typer.Exit(run.returncode)
+    raise typer.Exit(armory.returncode)
 
 
-def init(
-    data: Annotated[Path, typer.Argument(help=LABELLED)],
-    study: Annotated[str, typer.Option(help="A shipped study, such as table2.")] = "audit",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The config to write. Default: print it.")
-    ] = None,
-    fit_on: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Clean frames to fit defenses on. Default: every 4th scene, held out.",
-        ),
-    ] = None,
-    frames: Annotated[
-        int | None, typer.Option(min=1, help="Score only so many, spread over the recording.")
-    ] = None,
-    defense: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="MODULE.CLASS",
-            help="Add your ART preprocessor, such as my_defense.Blur. Repeatable.",
-        ),
-    ] = None,
-    detector: Annotated[
-        str | None,
-        typer.Option(
-            help="A torchvision architecture, a Hugging Face model, or your function that returns "
-            "an ART detector, such as my_detector.build. Default: the bundled one."
-        ),
-    ] = None,
-    weights: Annotated[Path | None, typer.Option(help="The detector's weights file.")] = None,
-    classes: Annotated[
-        str | None,
-        typer.Option(help="The detector's classes by label, such as background,car,person."),
-    ] = None,
-    two_stream: Annotated[
-        bool, typer.Option("--two-stream", help="Give the detector depth too.")
-    ] = False,
-    class_map: ClassMapOption = None,
-    depth_encoding: EncodingOption = DepthEncoding.auto,
-    depth_scale: ScaleOption = 1.0,
-) -> None:
-    """Point a shipped study at your frames, detector and defense."""
-    from armory_clamp._support.files import write_atomically
-    from armory_clamp.classes import check_class_map
-    from armory_clamp.cli.parts import defense_entries, model_section
-    from armory_clamp.cli.starter import describe, starter_config
-    from armory_clamp.datasets import FrameFolder
-
-    if output and output.exists():
-        raise InputError(f"{output}: exists; choose another name")
-    settings = folder_settings(depth_encoding, depth_scale, class_map)
-    folder = FrameFolder(data, settings)
-    names = [name.strip() for name in classes.split(",")] if classes else []
-    folder.require_labels()
-    if two_stream and folder[0].depth is None:
-        raise InputError(f"--two-stream: {data} has no depth/")
-    model = model_section(detector, weights, names, settings.class_map, two_stream)
-    mapped = [*folder.categories, *model["model_kwargs"].get("class_map", ())]
-    check_class_map(mapped, settings.class_map, "the data or detector")
-    defenses = defense_entries(defense or [])
-    config = starter_config(study, folder, fit_on or [], frames, model, defenses)
-    typer.echo(describe(folder, config), err=True)
-    text = json.dumps(config, indent=2)
-    if output:
-        write_atomically(output, f"{text}\n".encode())
-        typer.echo(f"Next: armory run {shlex.quote(str(output))}", err=True)
-        typer.echo("      (with --check, it first tries one step on one frame)", err=True)
-    else:
-        typer.echo(text)
+def _tell(text: str) -> None:
+    for line in text.split("\n"):
+        typer.echo(printable(line), err=True)

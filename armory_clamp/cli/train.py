@@ -1,23 +1,19 @@
 """The command that trains the compact detector."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from armory_clamp._support.errors import InputError
-from armory_clamp.cli.options import (
-    LABELLED,
-    ClassMapOption,
-    DepthEncoding,
-    EncodingOption,
-    ScaleOption,
-    folder_settings,
-    open_folders,
-    progress_bar,
-)
+from armory_clamp.cli.options import LABELLED, open_folders, progress_bar, with_data_options
+
+if TYPE_CHECKING:
+    from armory_clamp.datasets import FolderSettings
 
 
+@with_data_options
 def train(
     data: Annotated[list[Path], typer.Argument(help=LABELLED)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The weights file to write.")],
@@ -30,7 +26,9 @@ def train(
             help="Each folder's share of the real crops, in order. Default: equal.",
         ),
     ] = None,
-    synthetic: Annotated[float, typer.Option(min=0, max=1, help="Share of synthetic crops.")] = 0.1,
+    synthetic: Annotated[
+        float, typer.Option(min=0, max=1, help="Share of synthetic crops, for CARLA's classes.")
+    ] = 0.1,
     start: Annotated[
         Path | None, typer.Option(help="Weights to go on from, not ImageNet's.")
     ] = None,
@@ -40,14 +38,13 @@ def train(
     ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 1e-3,
     seed: Annotated[int, typer.Option(min=0)] = 0,
-    class_map: ClassMapOption = None,
-    depth_encoding: EncodingOption = DepthEncoding.auto,
-    depth_scale: ScaleOption = 1.0,
+    *,
+    reading: "FolderSettings",
 ) -> None:
-    """Train the compact detector from ImageNet weights."""
+    """Train the compact detector from ImageNet weights, on the data's classes."""
     from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 
-    folders = open_folders(data, folder_settings(depth_encoding, depth_scale, class_map))
+    folders = open_folders(data, reading, to_fit=True)
     for folder in folders:
         folder.require_labels()
     shares = share or [1.0] * len(folders)
@@ -59,23 +56,29 @@ def train(
         raise InputError(f"{output}: is also --start; choose another name")
     output.parent.mkdir(parents=True, exist_ok=True)
 
+    from armory_clamp.classes import is_carla, pooled_classes
+    from armory_clamp.constraints.pipeline import clamp
     from armory_clamp.constraints.profile import Profile
     from armory_clamp.models import training
-    from armory_clamp.models.weights import save_weights
+    from armory_clamp.models.weights import save_weights, stored_classes
 
+    classes = stored_classes(start) if start else pooled_classes([f.classes for f in folders])
+    synthetic = synthetic if is_carla(classes) else 0  # the streets show only CARLA's
+    constraints = Profile.load(profile).constraints if profile else ()
     streets = SyntheticStreets(StreetSettings(size=200, seed=seed), "train")
     with progress_bar() as progress:
         task = progress.add_task("Training", total=steps)
         model = training.train(
             [*folders, streets],
             [*(part / sum(shares) * (1 - synthetic) for part in shares), synthetic],
+            classes,
             steps=steps,
             learning_rate=learning_rate,
             start=start,
             degrade=degrade,
-            constraints=Profile.load(profile).constraints if profile else (),
+            prepare=lambda f: replace(f, rgb=clamp(constraints, f.rgb, f.depth)[0]),
             seed=seed,
             on_step=lambda loss: progress.update(task, advance=1, description=f"Loss {loss:.2f}"),
         )
     save_weights(model, output, {"steps": str(steps), "seed": str(seed)})
-    typer.echo(f"{output}: trained for {steps} steps")
+    typer.echo(f"{output}: trained for {steps} steps on {', '.join(classes.values())}")

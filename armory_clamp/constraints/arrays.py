@@ -20,18 +20,23 @@ _SHIFT_BITS = _SHIFT.view(np.uint32)
 
 
 def clamp_batch(
-    constraints: Sequence[Constraint], x: np.ndarray, depth_encoding: ChannelEncoding = "auto"
+    constraints: Sequence[Constraint],
+    x: np.ndarray,
+    depth_encoding: ChannelEncoding = "auto",
+    depth: Depth | None = None,
 ) -> tuple[np.ndarray, list[list[Replacement]]]:
     """A defended copy of `x`, and what was replaced in each frame.
 
     Constraints judge values rounded to 8 bits, but what they do not flag is copied as it came.
+    `depth` goes with frames of three channels.
     """
     check_layout(x)
     defended, levels = np.empty(x.shape, x.dtype), _levels_as(x.dtype)
 
     def defend(index: int) -> list[Replacement]:
         frame, out = np.ascontiguousarray(x[index]), defended[index]
-        rgb, replacements = clamp(constraints, *split_frame(frame, f"x[{index}]", depth_encoding))
+        rgb, own_depth = split_frame(frame, f"x[{index}]", depth_encoding)
+        rgb, replacements = clamp(constraints, rgb, own_depth or depth)
         flagged = reduce(np.logical_or, (replacement.mask for replacement in replacements))
         in_bands(
             lambda band: _merge(frame[band], flagged[band], rgb[band], levels, out[band]),

@@ -1,6 +1,7 @@
 """What every constraint provides."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from armory_clamp.depth import Depth
 
 
 class Constraint(Settings, ABC):
+    """One test of a picture against its distribution. Its fields are its settings."""
+
     kind: str
+    reads_depth: ClassVar[bool] = True
 
     @abstractmethod
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:

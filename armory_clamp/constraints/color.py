@@ -1,7 +1,7 @@
 """The colour-anomaly constraint (paper §4.4): move rare colours to the nearest common one."""
 
 from functools import cached_property
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numba import njit
@@ -23,6 +23,7 @@ class Palette(Settings):
 
 class ColorAnomaly(Constraint):
     kind: Literal["color"] = "color"
+    reads_depth: ClassVar[bool] = False
     bins: int = Field(default=16, ge=2, le=32)
     rare_pixels: NonNegativeFloat = 1
     palette: Palette | None = None

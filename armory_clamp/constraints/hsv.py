@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import cv2
 import numpy as np
@@ -19,6 +19,7 @@ _HUES = 180  # OpenCV's 8-bit hue is 0-179
 
 class HSV(Constraint):
     kind: Literal["hsv"] = "hsv"
+    reads_depth: ClassVar[bool] = False
     window: int = Field(default=9, ge=1, le=63)
     hue_bins: int = Field(default=16, ge=1, le=64)
     min_hues: int = Field(default=11, ge=1)

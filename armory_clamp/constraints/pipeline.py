@@ -12,6 +12,8 @@ from armory_clamp.constraints.base import Constraint, SmoothingConstraint
 from armory_clamp.constraints.smoothing import SmoothField
 from armory_clamp.depth import Depth
 
+ALL = "all"  # stands for a whole defense among the names of its parts
+
 
 @dataclass(frozen=True, eq=False)
 class Replacement:

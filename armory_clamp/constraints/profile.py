@@ -26,9 +26,6 @@ class FittedOn(Settings):
     sha256: str
     pictures: str = Field(default="", repr=False)
 
-    def picture_ids(self) -> list[str]:
-        return self.pictures.split()
-
 
 class Profile(Settings):
     """Constraints in order, and the `classes` and frames that they were fitted on."""

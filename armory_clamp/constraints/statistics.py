@@ -51,9 +51,9 @@ class Statistics(Settings):
             if too_many or (kind == "surface" and share < usual / _FACTOR):
                 found.append(f"`{kind}` flags {share:.1%} of their pixels, against {usual:.1%}")
         unseen = np.dot(other.colours, np.array(self.colours) == 0)
-        return found + [f"{unseen:.0%} of their pixels have colours it never saw"] * bool(
-            unseen > _UNSEEN
-        )
+        if unseen > _UNSEEN:
+            found.append(f"{unseen:.0%} of their pixels have colours it never saw")
+        return found
 
 
 def picture_id(rgb: np.ndarray) -> str:

@@ -1,6 +1,6 @@
 """The texture constraint: paint over every region of unnaturally fine detail, of any shape."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import cv2
 import numpy as np
@@ -22,6 +22,7 @@ class Texture(SmoothingConstraint):
     """`width` is that of the narrowest region, in pixels of an 800x600 frame."""
 
     kind: Literal["texture"] = "texture"
+    reads_depth: ClassVar[bool] = False
     min_energy: PositiveFloat = 500
     width: PositiveFloat = 17
 

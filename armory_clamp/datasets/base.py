@@ -1,7 +1,7 @@
 """What the rest of the package needs of a data set."""
 
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -32,7 +32,7 @@ Wrapped = TypeVar("Wrapped", bound=Frames)
 
 @dataclass(frozen=True)
 class Relabelled(Generic[Wrapped]):
-    """`frames` under other classes, matched by name."""
+    """`frames` under other classes, matched by name. It is a `Source` if they are one."""
 
     frames: Wrapped
     classes: Classes
@@ -47,8 +47,8 @@ class Relabelled(Generic[Wrapped]):
     def __getitem__(self, index: int) -> Frame:
         return self.frames[index].with_classes(self.classes)
 
-    def rgb(self: "Relabelled[Source]", index: int) -> np.ndarray:
-        return self.frames.rgb(index)
+    def rgb(self, index: int) -> np.ndarray:
+        return cast(Source, self.frames).rgb(index)
 
-    def rgb_digest(self: "Relabelled[Source]") -> str:
-        return self.frames.rgb_digest()
+    def rgb_digest(self) -> str:
+        return cast(Source, self.frames).rgb_digest()

@@ -1,1 +1,1 @@
-"""Scoring detections and defenses."""
+"""The one engine: plans, records, workers, verdicts and the gate."""

@@ -1,4 +1,4 @@
-"""Running a study's jobs on Ray. Workers get all they need from the driver, which stores."""
+"""Running a study's tasks on Ray. Workers get all they need from the driver, which stores."""
 
 import logging
 import os
@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from armory_clamp._support.devices import chosen_device, private_copy
 from armory_clamp._support.errors import InputError
-from armory_clamp.evaluation.bench import Bench, Job
+from armory_clamp.evaluation.evaluator import Evaluator, Task
 from armory_clamp.evaluation.fingerprint import environment, local_packages_of
 from armory_clamp.evaluation.plan import RaySettings
 from armory_clamp.evaluation.records import Record
@@ -22,22 +23,22 @@ _PATIENCE_SECONDS = 120
 
 
 class _Worker:
-    def start(self, bench: bytes, threads: int, on_gpu: bool) -> dict[str, str]:
+    def start(self, evaluator: bytes, threads: int, on_gpu: bool) -> dict[str, str]:
         from ray import cloudpickle
 
         torch.set_num_threads(threads)
-        self.bench: Bench = cloudpickle.loads(bench)
-        self.bench.move_to(torch.device("cuda" if on_gpu else "cpu"))
-        return environment(self.bench.device)
+        device = chosen_device("gpu" if on_gpu else "cpu")
+        self.evaluator: Evaluator = private_copy(cloudpickle.loads(evaluator), device)
+        return environment(device)
 
-    def run(self, job: Job) -> list[tuple[str, Record]]:
-        return list(self.bench.run(job))
+    def run(self, task: Task) -> list[tuple[str, Record]]:
+        return list(self.evaluator.run(task))
 
 
 class RayWorkers:
-    """One job at a time on each worker. That of a worker that is lost goes to another."""
+    """One task at a time on each worker. That of a worker that is lost goes to another."""
 
-    def __init__(self, bench: Bench, settings: RaySettings) -> None:
+    def __init__(self, evaluator: Evaluator, settings: RaySettings) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             import ray
@@ -45,7 +46,11 @@ class RayWorkers:
             raise InputError("ray: needs the extra: pip install '.[ray]'") from None
         self._ray, self._settings = ray, settings
         torch.set_num_threads(settings.threads)  # the driver fits universal patches
-        own = {} if settings.address else {"include_dashboard": False}
+        # Left to itself, Ray counts Armory's CUDA_VISIBLE_DEVICES=-1 as one GPU.
+        usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        own = {} if settings.address else {"include_dashboard": False, "num_gpus": usable}
+        # Ray's memory monitor kills a worker with an error of its own.
+        self._lost = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
         try:
             ray.init(settings.address or "local", logging_level=logging.WARNING, **own)
         except (ConnectionError, ray.exceptions.RayError) as error:
@@ -57,8 +62,9 @@ class RayWorkers:
         room = min(room, resources.get("GPU", 0) // self._gpus) if self._gpus else room
         if not (count := settings.workers or int(room)):
             raise InputError(f"ray: the cluster has no room for a worker: {resources}")
-        self._bench = ray.put(self._pickled(bench))
-        self._calls: dict[Any, tuple[Any, Job | None]] = {}
+        self._evaluator = ray.put(self._pickled(evaluator))
+        self._calls: dict[Any, tuple[Any, Task | None]] = {}
+        self._idle: list[Any] = []
         self._environment: dict[str, str] = {}
         for _ in range(count):
             self._hire()
@@ -67,34 +73,31 @@ class RayWorkers:
         """That of the first worker to start. The others must match it."""
         try:
             self._environment = self._answer(self._next_call())
-        except self._ray.exceptions.RayActorError as error:
+        except self._lost as error:
             raise InputError(f"ray: a worker could not start ({error})") from None
         return self._environment
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, str, Record]]:
-        try:
-            yield from self._run(iter(jobs))
-        finally:
-            self._ray.shutdown()
+    def close(self) -> None:
+        self._ray.shutdown()
 
-    def _run(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, str, Record]]:
-        waiting: list[Job] = []
-        idle: list[Any] = []
-        losses: Counter[Job] = Counter()
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, str, Record]]:
+        upcoming, idle = iter(tasks), self._idle
+        waiting: list[Task] = []
+        losses: Counter[Task] = Counter()
         while True:
-            if not waiting and (following := next(jobs, None)):
+            if not waiting and (following := next(upcoming, None)):
                 waiting.append(following)
             if waiting and idle:
-                worker, job = idle.pop(), waiting.pop()
-                self._calls[worker.run.remote(job)] = worker, job
+                worker, task = idle.pop(), waiting.pop()
+                self._calls[worker.run.remote(task)] = worker, task
                 continue
-            if not waiting and not any(job for _, job in self._calls.values()):
+            if not waiting and not any(task for _, task in self._calls.values()):
                 return
             call = self._next_call()
             worker, given = self._calls.pop(call)
             try:
                 answer = self._answer(call)
-            except self._ray.exceptions.RayActorError:
+            except self._lost:
                 log.warning("A worker was lost; its work goes to another")
                 if given:
                     losses[given] += 1
@@ -103,6 +106,7 @@ class RayWorkers:
                             f"{given.frame.name}: {_ATTEMPTS} workers died on it"
                         ) from None
                     waiting.append(given)
+                self._ray.kill(worker)  # frees its place, if it still holds one
                 self._hire()
                 continue
             if given:
@@ -114,12 +118,12 @@ class RayWorkers:
     def _hire(self) -> None:
         needs = {"num_cpus": self._settings.threads, "num_gpus": self._gpus}
         worker = self._ray.remote(**needs)(_Worker).remote()
-        started = worker.start.remote(self._bench, self._settings.threads, self._gpus > 0)
+        started = worker.start.remote(self._evaluator, self._settings.threads, self._gpus > 0)
         self._calls[started] = worker, None
 
     def _next_call(self) -> Any:
         while not (done := self._ray.wait(list(self._calls), timeout=_PATIENCE_SECONDS)[0]):
-            if not any(job for _, job in self._calls.values()):
+            if not any(task for _, task in self._calls.values()):
                 log.warning("Still waiting for the cluster to start a worker")
         return done[0]
 
@@ -131,9 +135,9 @@ class RayWorkers:
                 raise error.cause from None
             raise
 
-    def _pickled(self, bench: Bench) -> bytes:
+    def _pickled(self, evaluator: Evaluator) -> bytes:
         """The user's own modules travel with it, since workers may not have them."""
         pickler = self._ray.cloudpickle
-        for name in local_packages_of(bench) & sys.modules.keys():
+        for name in local_packages_of(evaluator) & sys.modules.keys():
             pickler.register_pickle_by_value(sys.modules[name])
-        return pickler.dumps(bench)
+        return pickler.dumps(private_copy(evaluator, torch.device("cpu")))

@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
-from armory_clamp.attacks.trial import UNSTABLE
+from armory_clamp.attacks.trace import UNSTABLE
 from armory_clamp.evaluation.plan import AttackEntry
 from armory_clamp.evaluation.study_results import NONE, AttackSummary, Cell, Finding
 
 _MOST = 0.5  # of the frames
 _CLEARLY = 0.15  # of the greater damage added, and at least:
 _LEAST_GAP = 0.5
-_BLIND = 0.05  # clean mAP
+BLIND = 0.05  # clean mAP
 _UNHARMED = 0.8  # of clean mAP
 
 _IDENTITY = (
-    "Attacks with `backward: auto` went on with the identity as the backward pass. A closer "
+    "The attacks went on with the identity as the backward pass. A closer "
     "differentiable stand-in may do more: give the defense one."
 )
 
@@ -25,14 +25,17 @@ def diagnose(
     entries: Mapping[str, AttackEntry],
     ran_in_full: bool = True,
 ) -> list[Finding]:
-    """Attacks that were cut to one step, as `--check` does, are not ranked or called weak."""
+    """What casts doubt on a study's figures.
+
+    Attacks that were cut to one step, as `--check` does, are not ranked or called weak.
+    """
     by_name, findings = {attack.name: attack for attack in attacks}, []
     for defense in dict.fromkeys(cell.defense for cell in cells):
         own = [cell for cell in cells if cell.defense == defense]
         clean = next(cell for cell in own if cell.attack not in by_name)
         attacked = [cell for cell in own if cell.attack in by_name]
         added = {cell.attack: cell.damage - clean.damage for cell in attacked}
-        found = list(_from_courses(attacked))
+        found = list(_from_traces(attacked))
         if defense == NONE:
             found += _too_little_to_defend(clean, attacked if ran_in_full else [], by_name)
         if ran_in_full:
@@ -45,7 +48,7 @@ def diagnose(
 Found = Iterator[tuple[str, str, str]]
 
 
-def _from_courses(cells: Sequence[Cell]) -> Found:
+def _from_traces(cells: Sequence[Cell]) -> Found:
     courses = {cell.attack: cell.course for cell in cells if cell.course}
     if names := [name for name, course in courses.items() if course.zero_gradients > _MOST]:
         yield "zero gradients", f"No gradient reached the patch of {_listed(names)}.", _IDENTITY
@@ -56,6 +59,13 @@ def _from_courses(cells: Sequence[Cell]) -> Found:
             f"With sampling held fixed, moving the patch of {_listed(names)} by a few levels left "
             f"a cosine of {min(cosines.values()):.2f} between its gradients.",
             _IDENTITY,
+        )
+    if names := [name for name, course in courses.items() if course.blind_to_alarm > _MOST]:
+        yield (
+            "alarm without a gradient",
+            f"{_listed(names)} could not follow the alarm's score, and only kept the patches that "
+            "happened to pass, so its detection rate is likely too high.",
+            "Return the score as a tensor that is differentiable in `view.rgb`.",
         )
     if names := [name for name, course in courses.items() if course.erased > _MOST]:
         yield (
@@ -72,7 +82,7 @@ def _too_little_to_defend(
     """Any defense looks good if the bare detector finds nothing, or is not harmed."""
     if (usual := clean.metrics.map) is None:
         return
-    if usual < _BLIND:
+    if usual < BLIND:
         yield (
             "blind detector",
             f"Without a patch or a defense, its mAP is {usual:.3f}.",

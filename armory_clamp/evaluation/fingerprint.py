@@ -5,23 +5,41 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import io
+import logging
+import os
 import platform
+import secrets
 import sys
+import threading
 import types
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from pydantic import BaseModel
 
-from armory_clamp._support.components import Component
-from armory_clamp.depth import Depth
+from armory_clamp._support.files import reading
+from armory_clamp.frame import Frame
 
 _OURS = "armory_clamp"
 _PRESENTATION = ("report", "cli")  # no record depends on these
 _LIBRARIES = ("art", "cv2", "numba", "numpy", "PIL", "scipy", "torch", "torchvision")
+_STATELESS = (
+    logging.Logger,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    types.BuiltinFunctionType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    weakref.ref,
+)
 
 
 def digest(*values: Any) -> str:
@@ -29,18 +47,42 @@ def digest(*values: Any) -> str:
     return _Walk().of(values)
 
 
-def identity(component: Component, built: Any, without: Any = None) -> str:
-    """A hash of `built`, but for its part `without`, and of the code and files behind it."""
-    walk = _Walk(without)
+def identity(built: Any, settings: Any = None, files: Sequence[str | Path] = ()) -> tuple[str, str]:
+    """A hash of an object, of the code behind it, and of the files that it depends on.
+
+    Those are `files`, the ones that `settings` name, and the ones that the user's own objects
+    name. If some of its state cannot be read, the hash never repeats, and the second value is the
+    name of that part's type.
+    """
+    walk = _Walk()
     state = walk.of(built)
-    if component.is_ours:
-        named = []  # ours keep all that they read, so moving a file changes nothing
-    else:
-        package = component.module.partition(".")[0]
-        walk.packages.add(package)
-        files = [_file_digest(path) for path in _paths_in(component.kwargs)]
-        named = [component.name, component.kwargs, files, _source_digest(_sources(package))]
-    return digest(state, named, _code_of(walk.packages))
+    paths = {*walk.paths, *_paths_in(settings), *(Path(file).expanduser() for file in files)}
+    contents = sorted({_file_digest(path) for path in paths})
+    salt = secrets.token_hex() if walk.opaque else ""
+    return digest(state, contents, _code_of(walk.packages), salt), walk.opaque
+
+
+def frame_digest(frame: Frame) -> str:
+    """A hash of all of a frame that a record can depend on."""
+    return digest(replace(frame, scene=None))  # the name seeds the choice of a site
+
+
+def data_digest(frame: Frame) -> str:
+    """A hash that tells one frame from another, but not one machine's rounding from another's.
+
+    Baselines store it, so it must stay as it is.
+    """
+    pictures = [frame.rgb, *([] if frame.depth is None else [frame.depth.log_grey()])]
+    looks = [
+        [*cv2.resize(p, (2, 2), interpolation=cv2.INTER_AREA).ravel().tolist(), *p.shape]
+        for p in pictures
+    ]
+    roughness = [round(float(cv2.absdiff(p[1:], p[:-1]).mean())) for p in pictures if len(p) > 1]
+    boxes = [np.rint(each.boxes).astype(int).tolist() for each in (frame.objects, frame.crowds)]
+    names = [frame.classes[label] for label in frame.objects.labels.tolist()]
+    corners = np.rint(frame.site.corners).astype(int).tolist() if frame.site else None
+    text = ascii([frame.name, looks, roughness, boxes, names, corners])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -49,7 +91,7 @@ def environment(device: torch.device) -> dict[str, str]:
     sources = [f for f in _sources(_OURS) if f.relative_to(root).parts[0] not in _PRESENTATION]
     hardware = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
     hardware += f", {torch.get_num_threads()} threads"
-    versions = {name: version for each in _LIBRARIES for name, version in _versions(each).items()}
+    versions = {name: _version(name) for name in _LIBRARIES}
     return {
         "source": _source_digest(sources),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else hardware,
@@ -65,74 +107,150 @@ def local_packages_of(value: Any) -> set[str]:
 
 
 class _Walk:
-    def __init__(self, without: Any = None) -> None:
+    """Hashes an object's state, and notes the `packages` and `paths` that it meets."""
+
+    def __init__(self) -> None:
         self.packages: set[str] = set()
+        self.paths: set[Path] = set()
+        self.opaque = ""
         self._hash = hashlib.sha256()
         # The values are kept alive, or a new one could take the id of an old.
-        self._seen = {id(without): (0, without)}
+        self._seen: dict[int, tuple[int, Any]] = {}
 
     def of(self, value: Any) -> str:
-        self._add(value)
+        self._add(value, is_users=False)
         return self._hash.hexdigest()
 
     def _write(self, text: object) -> None:
         self._hash.update(f"{text!a};".encode())
 
-    def _add(self, value: Any) -> None:
+    def _add(self, value: Any, is_users: bool) -> None:
+        """`is_users` is set for what an object of the user's own holds."""
         if value is None or isinstance(value, str | bytes | int | float | np.generic | Path):
+            self.paths.update(_paths_in(value) if is_users else ())
             return self._write(value)
         if isinstance(value, torch.Tensor):
             self._write((value.dtype, value.shape))
-            value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            value = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            value = value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         if isinstance(value, np.ndarray) and value.dtype != object:
             self._write((value.dtype.str, value.shape))
-            return self._hash.update(np.ascontiguousarray(value).data)
+            return self._hash.update(np.ascontiguousarray(value).view(np.uint8).data)
         if not isinstance(value, tuple | BaseModel):  # whether equal ones are one is no matter
             if id(value) in self._seen:
                 return self._write(("again", self._seen[id(value)][0]))
             self._seen[id(value)] = len(self._seen), value
-        parts = self._parts(value)
+        is_code = isinstance(value, type | types.FunctionType)
+        if _package_of(type(value)) != "builtins" or is_code:
+            is_users = self._note(value if is_code else type(value))
+        parts = self._code(value, is_users) if is_code else self._state(value)
+        if is_users and not is_code:
+            parts = [*parts, type(value)]
         self._write((type(value).__qualname__, len(parts)))
         for part in parts:
-            self._add(part)
+            self._add(part, is_users)
         return None
 
-    def _parts(self, value: Any) -> list[Any]:
-        self._note(type(value))
+    def _state(self, value: Any) -> list[Any]:
         if isinstance(value, BaseModel):
-            return list(value)
-        if isinstance(value, Depth):  # without what it has cached
-            return [value.values, value.encoding]
+            return [dict(value), value.__pydantic_private__]
         if isinstance(value, Mapping):
-            return sorted(value.items(), key=lambda item: repr(item[0]))
+            items = sorted(value.items(), key=lambda item: repr(item[0]))
+            return [part for key, each in items for part in (_name(key), each)]
         if isinstance(value, set | frozenset):
             return sorted(map(digest, value))
         if isinstance(value, list | tuple | np.ndarray):
             return list(value)
-        if isinstance(value, np.random.Generator):
-            return [value.bit_generator.state]
-        if isinstance(value, np.random.RandomState | torch.Generator):
+        if isinstance(value, torch.jit.ScriptModule):
+            return _scripted_state(value)
+        if isinstance(value, torch.Generator):
             return [value.get_state()]
-        if isinstance(value, functools.partial):
-            return [value.func, value.args, value.keywords]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        if isinstance(value, type | types.FunctionType | types.ModuleType):
+        if isinstance(value, types.CodeType):
+            return [value.co_code, *map(_name, value.co_names), *value.co_consts]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, types.ModuleType):
             self._note(value)
-            cells = getattr(value, "__closure__", None) or ()
-            return [value.__name__, *(cell.cell_contents for cell in cells)]
-        plumbing = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-        keeps_settings = isinstance(value, types.SimpleNamespace) or not plumbing
-        return sorted(getattr(value, "__dict__", {}).items()) if keeps_settings else []
+            return [_name(value.__name__)]
+        if isinstance(value, _STATELESS):
+            return [_name(getattr(value, "__qualname__", ""))]
+        return self._pickled_state(value)
 
-    def _note(self, definition: Any) -> None:
-        module = getattr(definition, "__module__", None) or definition.__name__
-        self.packages.add(str(module).partition(".")[0])
+    def _pickled_state(self, value: Any) -> list[Any]:
+        """What pickling would keep, which covers slots and the types of C extensions."""
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:  # any library may refuse in its own way
+            self.opaque = self.opaque or type(value).__qualname__
+            return []
+        if isinstance(reduced, str):
+            return [_name(reduced)]
+        _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if isinstance(state, dict):
+            cached = functools.cached_property
+            kind = type(value)
+            state = {k: v for k, v in state.items() if not isinstance(getattr(kind, k, 0), cached)}
+        return [arguments, state, list(items or ()), dict(pairs or ())]
+
+    def _code(self, definition: Any, is_users: bool) -> list[Any]:
+        """A library's code is known by its version. A user's may live in no file at all."""
+        name = _name(definition.__qualname__)
+        if isinstance(definition, type):
+            if not is_users:
+                return [name]
+            own = {k: v for k, v in vars(definition).items() if _is_written_by_hand(k, v)}
+            return [name, own, *definition.__bases__]
+        cells = [cell.cell_contents for cell in definition.__closure__ or ()]
+        if not is_users:
+            return [name, *cells]
+        used = {key: definition.__globals__.get(key) for key in _names_in(definition.__code__)}
+        defaults = definition.__defaults__, definition.__kwdefaults__
+        return [name, definition.__code__, used, defaults, *cells]
+
+    def _note(self, definition: Any) -> bool:
+        """Remember the package that defines it. Returns whether that is the user's own."""
+        package = _package_of(definition)
+        self.packages.add(package)
+        return package == "__main__" or (package != _OURS and _is_local(package))
+
+
+def _name(key: Any) -> Any:
+    """A name as bytes, so that it is not taken for a file's."""
+    return key.encode(errors="backslashreplace") if isinstance(key, str) else key
+
+
+def _package_of(definition: Any) -> str:
+    module = getattr(definition, "__module__", None) or definition.__name__
+    return str(module).partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _is_written_by_hand(name: str, value: Any) -> bool:
+    """Of a class's attributes, which leaves out what Python and pydantic add."""
+    is_generated = name.startswith(("__", "_abc_", "model_"))
+    return isinstance(value, types.FunctionType) or not is_generated
+
+
+def _scripted_state(module: torch.jit.ScriptModule) -> list[Any]:
+    """TorchScript keeps its weights, attributes and code outside Python."""
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    with zipfile.ZipFile(saved) as archive:
+        names = sorted(name for name in archive.namelist() if "serialization_id" not in name)
+        return [hashlib.sha256(archive.read(name)).digest() for name in names]
 
 
 def _code_of(packages: Iterable[str]) -> dict[str, Any]:
     return {
-        name: _source_digest(_sources(name)) if _is_local(name) else _versions(name)
+        name: _source_digest(_sources(name)) if _is_local(name) else _version(name)
         for name in _closure(packages)
     }
 
@@ -164,7 +282,7 @@ def _imports(package: str) -> Iterator[str]:
 def _places(package: str) -> list[Path]:
     try:
         spec = importlib.util.find_spec(package)
-    except ValueError:  # a module made at run time
+    except (ImportError, ValueError):  # a module made at run time
         return []
     if spec and spec.submodule_search_locations:
         return list(map(Path, spec.submodule_search_locations))
@@ -172,6 +290,8 @@ def _places(package: str) -> list[Path]:
 
 
 def _is_local(package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return False
     return any(not {"site-packages", "dist-packages"} & set(p.parts) for p in _places(package))
 
 
@@ -185,7 +305,7 @@ def _source_digest(files: list[Path]) -> str:
 
 
 def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
+    with reading(path, "file"), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -194,13 +314,18 @@ def _paths_in(value: Any) -> Iterator[Path]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _paths_in(item)
-    elif isinstance(value, str) and value.strip("./~") and len(value) < 255:
-        path = Path(value).expanduser() if value.startswith("~/") else Path(value)
-        yield from filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
+    elif isinstance(value, str | Path) and str(value).strip("./~"):
+        path = os.path.expanduser(value)  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113  (Path's raises for text that is no file name)
+            yield Path(path)
+        elif os.path.isdir(path):  # noqa: PTH112
+            yield from filter(Path.is_file, Path(path).rglob("*"))
 
 
-def _versions(package: str) -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in _distributions().get(package, ())}
+def _version(package: str) -> str:
+    if version := getattr(sys.modules.get(package), "__version__", None):
+        return str(version)
+    return " ".join(sorted(set(map(importlib.metadata.version, _distributions().get(package, ())))))
 
 
-_distributions = functools.cache(importlib.metadata.packages_distributions)
+_distributions = functools.cache(importlib.metadata.packages_distributions)  # takes a second

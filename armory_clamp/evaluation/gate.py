@@ -12,7 +12,7 @@ from armory_clamp._support.files import read_json, write_atomically
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.evaluation.results import Results
-from armory_clamp.evaluation.study_results import CLEAN, StudyResults
+from armory_clamp.evaluation.study_results import CLEAN, NONE, Source, StudyResults
 from armory_clamp.metrics import Metrics
 
 FORMAT = "armory-clamp baseline"
@@ -24,7 +24,11 @@ _HIGHER_IS_BETTER = {
     "disappearance_rate": False,
     "misclassification_rate": False,
     "hallucinations_per_image": False,
+    "coco_ap": True,
 }
+_OF_ALARMS = {"detection_rate": True}
+_WORST_CASE = "worst case under "
+_UNKNOWN = Source(name="unknown", sha256="unknown")
 
 
 class Tolerance(Settings):
@@ -48,7 +52,9 @@ class Baseline(Settings):
     """A stored format. The first pattern that matches `cell:metric` gives its tolerance."""
 
     format: Literal["armory-clamp baseline"] = "armory-clamp baseline"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    data: Source | None = None  # version 1 has neither this, `findings` nor worst cases
+    findings: list[tuple[str, str]] | None = None
     frames: int
     shortened_by: list[str]
     tolerances: dict[str, Tolerance] = Field(default=_USUAL_TOLERANCES)
@@ -62,6 +68,7 @@ class Baseline(Settings):
         return parse(cls, stored, path)
 
     def allowed(self, cell: str, metric: str) -> float:
+        """How far one of its figures may move."""
         for pattern, tolerance in self.tolerances.items():
             if fnmatchcase(f"{cell}:{metric}", pattern):
                 return max(tolerance.absolute, tolerance.relative * abs(self.cells[cell][metric]))
@@ -70,6 +77,8 @@ class Baseline(Settings):
 
 @dataclass(frozen=True)
 class Move:
+    """A figure, cell or finding that differs from the baseline's."""
+
     cell: str
     metric: str
     before: float | None
@@ -83,6 +92,8 @@ def write_baseline(results: Results | StudyResults, path: Path) -> None:
     if faults := _unfinished(results):
         raise InputError(f"no baseline can be made: {faults[0]}")
     baseline = Baseline(
+        data=results.data,
+        findings=_findings(results),
         frames=results.frames,
         shortened_by=results.shortened_by,
         tolerances=Baseline.load(path).tolerances if path.exists() else _USUAL_TOLERANCES,
@@ -101,6 +112,11 @@ def run_faults(results: Results | StudyResults, baseline: Baseline) -> list[str]
         )
     if not faults and results.frames != baseline.frames:
         faults.append(f"the run has {results.frames} frames, and the baseline {baseline.frames}")
+    if not faults and baseline.data and baseline.data.sha256 != (results.data or _UNKNOWN).sha256:
+        faults.append(
+            f"the run scored other frames, labels or sites ({(results.data or _UNKNOWN).name}) "
+            f"than the baseline ({baseline.data.name})"
+        )
     return faults
 
 
@@ -116,22 +132,55 @@ def compare(results: Results | StudyResults, baseline: Baseline) -> list[Move]:
             if after is None:
                 moves.append(Move(cell, metric, before, None, "missing", fails=True))
             elif abs(after - before) > baseline.allowed(cell, metric):
-                moves.append(
-                    Move(cell, metric, before, after, *_judge(cell, metric, after > before))
-                )
+                verdict = _judge(cell, metric, after > before, knows_data=bool(baseline.data))
+                moves.append(Move(cell, metric, before, after, *verdict))
             elif after != before:
                 moves.append(Move(cell, metric, before, after, "within tolerance", fails=False))
-    new = [cell for cell in figures if cell not in baseline.cells]
-    return moves + [Move(cell, "", None, None, "new", fails=False) for cell in new]
+    moves += [
+        _new_cell(cell, figures[cell], baseline) for cell in figures if cell not in baseline.cells
+    ]
+    return moves + _moved_findings(results, baseline)
 
 
-def _judge(cell: str, metric: str, rose: bool) -> tuple[str, bool]:
-    if metric not in _HIGHER_IS_BETTER:
+def _judge(cell: str, metric: str, rose: bool, knows_data: bool) -> tuple[str, bool]:
+    if (higher_is_better := (_HIGHER_IS_BETTER | _OF_ALARMS).get(metric)) is None:
         return "changed", True
-    if rose != _HIGHER_IS_BETTER[metric]:
+    if rose != higher_is_better:
         return "worse", True
     # From the figures alone, a better defense and a broken attack look the same.
-    return ("better", False) if cell.endswith(f" / {CLEAN}") else ("the attack got weaker", True)
+    if not cell.endswith(f" / {CLEAN}"):
+        return "the attack got weaker", True
+    return ("better", False) if knows_data else ("better, or other data; run --update", True)
+
+
+def _new_cell(cell: str, figures: dict[str, float], baseline: Baseline) -> Move:
+    """A new attack or threat model fails if it beats all that the defense faced in the baseline."""
+    defenses = [name.removesuffix(f" / {CLEAN}") for name in baseline.cells]
+    defense = max((d for d in defenses if cell.startswith(f"{d} / ")), key=len, default=None)
+    known = {
+        name: own["map"]
+        for name, own in baseline.cells.items()
+        if name.startswith(f"{defense} / ") and "map" in own
+    }
+    if defense not in (None, NONE) and known and "map" in figures:
+        lowest = min(known, key=known.__getitem__)
+        if figures["map"] < known[lowest] - baseline.allowed(lowest, "map"):
+            return Move(cell, "map", known[lowest], figures["map"], "a new worst case", fails=True)
+    return Move(cell, "", None, None, "new", fails=False)
+
+
+def _moved_findings(results: Results | StudyResults, baseline: Baseline) -> list[Move]:
+    """A baseline of version 1 lists none, so any finding is new to it."""
+    before, after = baseline.findings or [], _findings(results)
+    return [
+        Move(*finding, None, None, "new finding" if finding in after else "gone", finding in after)
+        for finding in sorted(set(before) ^ set(after))
+    ]
+
+
+def _findings(results: Results | StudyResults) -> list[tuple[str, str]]:
+    findings = results.findings if isinstance(results, StudyResults) else []
+    return sorted({(finding.defense, finding.kind) for finding in findings})
 
 
 def _unfinished(results: Results | StudyResults) -> list[str]:
@@ -142,9 +191,19 @@ def _unfinished(results: Results | StudyResults) -> list[str]:
 
 def _figures(results: Results | StudyResults) -> Figures:
     if isinstance(results, StudyResults):
-        return {
-            f"{cell.defense} / {cell.attack}": _flat(cell.metrics, cell.pixels_changed)
+        cells = {
+            f"{cell.defense} / {cell.attack}": _flat(
+                cell.metrics,
+                cell.pixels_changed,
+                detection_rate=None if cell.attack == CLEAN else cell.alarm_rate,
+            )
             for cell in results.cells
+        }
+        return cells | {
+            f"{verdict.defense} / {_WORST_CASE}{verdict.threat}": _flat(
+                verdict.metrics, {}, certified_map=verdict.certified_map
+            )
+            for verdict in results.verdicts
         }
     figures = {}
     for row, metrics in results.metrics.items():
@@ -155,8 +214,10 @@ def _figures(results: Results | StudyResults) -> Figures:
     return figures
 
 
-def _flat(metrics: Metrics, pixels: dict[str, PixelsChanged]) -> dict[str, float]:
-    flat = {name: getattr(metrics, name) for name in _HIGHER_IS_BETTER}
+def _flat(
+    metrics: Metrics, pixels: dict[str, PixelsChanged], **more: float | None
+) -> dict[str, float]:
+    flat = {name: getattr(metrics, name) for name in _HIGHER_IS_BETTER} | more
     for kind, counts in pixels.items():
         flat |= {f"pixels_changed.{kind}.{place}": count for place, count in counts}
     return {name: round(value, 6) for name, value in flat.items() if value is not None}

@@ -1,7 +1,7 @@
 """What a study is: defenses and attacks by name. `docs/studies.md` explains each setting."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -9,18 +9,42 @@ from armory_clamp._support.components import Component
 from armory_clamp._support.settings import Settings, unknown_setting
 from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.threats import Threat
+from armory_clamp.constraints.calibration.calibrate import Preset
 from armory_clamp.evaluation.study_results import CLEAN, NONE, PaperRow
+from armory_clamp.models.sections import dotted_path
 
 
-class DefenseEntry(Component):
+class _Entry(Component):
+    """Named by `module` and `name` or, from Python, `given` as an object."""
+
+    name: str = ""
+    given: Any = None
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if bool(self.name) == (self.given is not None):
+            raise ValueError("needs a `name`")
+        return self
+
+    def find(self, section: str) -> Any:
+        return super().find(section) if self.given is None else self.given
+
+
+class DefenseEntry(_Entry):
+    """`depth` gives six channels to an ART preprocessor, a module or a function."""
+
     module: str = "armory_clamp.defenses"
     depth: bool = False
 
 
-class AttackEntry(Component):
+class AttackEntry(_Entry):
+    """`use_label` gives it the true objects, and `targeted_labels` makes a target instead."""
+
     module: str = "armory_clamp.attacks"
     against: list[str] | None = None
     use_label: bool = False
+    targeted_labels: Component | None = None
+    generate_kwargs: dict[str, Any] = Field(default={})
     threat: Threat = Threat()
 
 
@@ -34,6 +58,8 @@ class RaySettings(Settings):
 
 
 class Plan(Settings):
+    """Every defense under every attack, in each threat model."""
+
     title: str = "Study"
     defenses: dict[str, DefenseEntry | None] = Field(default={})
     attacks: dict[str, AttackEntry] = Field(default={})
@@ -42,29 +68,26 @@ class Plan(Settings):
     fit_on: list[Path] = Field(default=[])
     fit_split: str | None = None
     training_pixels: bool = False
+    coco_ap: bool = False
+    false_alarm_rate: float = Field(default=0.05, ge=0, lt=1)
     paper: list[PaperRow] = Field(default=[])
     records: Path | None = None
     resume: bool = True
     ray: RaySettings | None = None
 
-    @field_validator("attacks", mode="before")
+    @field_validator("defenses", mode="before")
     @classmethod
-    def _from_catalogue(cls, given: Any) -> Any:
-        """A name stands for a ready-made attack, and `like` starts from one."""
-        if isinstance(given, list) and all(isinstance(name, str) for name in given):
-            given = {name: name for name in given}
+    def _as_defense_entries(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        entries = {}
-        for name, entry in given.items():
-            entry = {"like": entry} if isinstance(entry, str) else entry
-            if isinstance(entry, dict) and "like" in entry:
-                if not (ready := CATALOGUE.get(like := str(entry["like"]))):
-                    raise ValueError(unknown_setting(like, CATALOGUE, "attack"))
-                entry = ready | entry | {"kwargs": ready["kwargs"] | entry.get("kwargs", {})}
-                del entry["like"]
-            entries[name] = entry
-        return entries
+        return {name: defense_entry(entry, f"defenses.{name}") for name, entry in given.items()}
+
+    @field_validator("attacks", mode="before")
+    @classmethod
+    def _as_attack_entries(cls, given: Any) -> Any:
+        if not isinstance(given := by_name(given), dict):
+            return given
+        return {name: _attack_entry(entry, f"attacks.{name}") for name, entry in given.items()}
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
@@ -76,39 +99,71 @@ class Plan(Settings):
             raise ValueError(f"defenses: {NONE!r} must be null, and no other may be")
         if self.fit_on and self.fit_split:
             raise ValueError("give `fit_on` or `fit_split`, not both")
-        if self.training_pixels and not (self.fit_on or self.fit_split):
-            raise ValueError("training_pixels needs `fit_on` or `fit_split`")
         for attack, entry in self.attacks.items():
+            if entry.use_label and entry.targeted_labels:
+                raise ValueError(f"attacks.{attack}: a targeted attack cannot have `use_label`")
             for name in entry.against or ():
                 if name not in self.defense_names:
                     fault = unknown_setting(name, self.defense_names, "defense")
                     raise ValueError(f"attacks.{attack}.against: {fault}")
         return self
 
-    def expanded(self) -> Self:
-        """With an entry for each attack under each threat, and `max_iter` filled in."""
+    def expanded_attacks(self) -> dict[str, AttackEntry]:
+        """An entry for each attack under each threat model."""
         attacks = {}
         for name, entry in self.attacks.items():
-            kwargs = dict(entry.kwargs)
-            if self.max_iter and entry.is_ours and entry.name != "ImagePatch":
-                kwargs.setdefault("max_iter", self.max_iter)
             has_own = "threat" in entry.model_fields_set
             for threat in [entry.threat] if has_own else self.threats:
-                plain = has_own or len(self.threats) == 1
-                depth = (
-                    {"depth": True} if threat.depth_metres and kwargs.get("max_iter") != 0 else {}
-                )
-                changes = {"threat": threat, "kwargs": kwargs | depth}
-                attacks[name if plain else f"{name} ({threat})"] = entry.model_copy(update=changes)
-        return self.model_copy(update={"attacks": attacks, "threats": [Threat()]})
+                title = name if has_own or len(self.threats) == 1 else f"{name} ({threat})"
+                attacks[title] = entry.model_copy(update={"threat": threat})
+        return attacks
 
     @property
     def defense_names(self) -> list[str]:
-        """The undefended model is always there, as the reference."""
+        """The undefended detector is always there, as the reference."""
         return [NONE, *(name for name in self.defenses if name != NONE)]
 
-    def targets(self, attack: str) -> list[str]:
+    def targets(self, attack: AttackEntry) -> list[str]:
         """The defenses that `attack` runs against."""
-        against = self.attacks[attack].against
-        listed = (list(self.defenses) or [NONE]) if against is None else against
+        listed = (list(self.defenses) or [NONE]) if attack.against is None else attack.against
         return [name for name in self.defense_names if name in listed]
+
+
+def by_name(listed: Any) -> Any:
+    """A list of names or objects as a dict, with each object under the name of its class."""
+    if not isinstance(listed, list | tuple) or any(isinstance(each, dict) for each in listed):
+        return listed
+    names = [each if isinstance(each, str) else type(each).__name__ for each in listed]
+    if len(set(names)) < len(names):
+        raise ValueError("two have the same name; give a dict with a name for each")
+    return dict(zip(names, listed, strict=True))
+
+
+def defense_entry(entry: Any, section: str) -> Any:
+    """Text is a preset, a profile's path or a dotted path."""
+    if entry is None or isinstance(entry, dict | DefenseEntry):
+        return entry
+    if not isinstance(entry, str | Path):
+        return {"given": entry}
+    if entry in get_args(Preset):
+        return {"name": "DistributionClamp", "kwargs": {"preset": entry}}
+    if isinstance(entry, Path) or entry.lower().endswith(".json") or Path(entry).is_file():
+        return {"name": "DistributionClamp", "kwargs": {"profile": entry}}
+    return dotted_path(entry, section)
+
+
+def _attack_entry(entry: Any, section: str) -> Any:
+    """A name stands for a ready-made attack, and `like` starts from one."""
+    if isinstance(entry, str):
+        entry = dotted_path(entry, section) if "." in entry or ":" in entry else {"like": entry}
+    if not isinstance(entry, dict | AttackEntry):
+        return {"given": entry, "use_label": not getattr(entry, "targeted", False)}
+    if isinstance(entry, AttackEntry) or "like" not in entry:
+        return entry
+    if not (ready := CATALOGUE.get(like := str(entry["like"]))):
+        raise ValueError(unknown_setting(like, CATALOGUE, "attack"))
+    merged = ready | {key: value for key, value in entry.items() if key != "like"}
+    for key in ("kwargs", "threat"):
+        if key in ready and isinstance(entry.get(key), dict):
+            merged[key] = ready[key] | entry[key]
+    return merged

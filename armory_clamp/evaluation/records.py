@@ -10,8 +10,10 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from armory_clamp._support.files import decoded, encoded, write_atomically
 from armory_clamp._support.settings import Settings
+from armory_clamp.attacks.trace import Trace
+from armory_clamp.classes import Classes
 from armory_clamp.evaluation.pixels import PixelsChanged
-from armory_clamp.evaluation.trace import Trace
+from armory_clamp.frame import Detections
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Patch(Settings):
         return cls(top=rows.min(), left=columns.min(), pictures=list(map(encoded, parts)))
 
     def on(self, clean: np.ndarray) -> np.ndarray:
+        """A copy of the clean frame's levels, with the patch in it."""
         attacked = clean.copy()
         if self.pictures:
             crop = np.dstack(list(map(decoded, self.pictures)))
@@ -49,7 +52,7 @@ class Record(Settings):
     """A stored format; `docs/formats.md` describes it."""
 
     format: Literal["armory-clamp record"] = "armory-clamp record"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2  # version 2 only added keys
     key: str
     patch: Patch = Patch()
     trace: Trace | None = None
@@ -59,14 +62,12 @@ class Record(Settings):
     patch_pixels: int = 0
     pixels_changed: dict[str, PixelsChanged] = Field(default={})
     certified: bool | None = None
+    alarm: float | None = None
     defense_ms: float = 0
 
-    def detections(self) -> dict[str, np.ndarray]:
-        return {
-            "boxes": np.array(self.boxes, np.float32).reshape(-1, 4),
-            "labels": np.array(self.labels, np.int64),
-            "scores": np.array(self.scores, np.float32),
-        }
+    def detections(self, classes: Classes) -> Detections:
+        """What the defended detector reported. `classes` are those of the study."""
+        return Detections.of(dict(self), classes)
 
 
 class RecordStore:
@@ -92,6 +93,7 @@ class RecordStore:
         return None
 
     def save(self, record: Record) -> None:
+        """Write it whole, or not at all."""
         text = record.model_dump_json().encode()
         write_atomically(self._path(record.key), text + b"\n" + _checksum(text))
 

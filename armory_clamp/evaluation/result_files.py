@@ -1,6 +1,7 @@
-"""Reading the results that `armory run` wrote."""
+"""Results files, which have the envelope that Armory gives its own."""
 
 from pathlib import Path
+from typing import Any
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import read_json
@@ -21,6 +22,7 @@ def find_results(path: Path) -> Path:
 
 
 def read_results(path: Path) -> Results | StudyResults:
+    """Those in a results file of any release."""
     stored = read_json(path)
     results = stored.get("results") if isinstance(stored, dict) else None
     if isinstance(results, dict) and "study" in results:
@@ -28,3 +30,9 @@ def read_results(path: Path) -> Results | StudyResults:
     if isinstance(results, dict) and "armory_clamp" in results:
         return parse(Results, results["armory_clamp"], path)
     raise InputError(f"{path}: holds no results of an armory_clamp scenario")
+
+
+def stored_form(results: Results | StudyResults) -> dict[str, Any]:
+    """What goes under `results` in a results file."""
+    key = "study" if isinstance(results, StudyResults) else "armory_clamp"
+    return {"complete": results.complete, key: results.model_dump(mode="json")}

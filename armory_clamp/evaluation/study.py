@@ -3,200 +3,196 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Protocol
+from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
-from art.estimators.estimator import BaseEstimator
 
-from armory_clamp._support.components import Component
-from armory_clamp._support.errors import InputError
+from armory_clamp._support.errors import InputError, printable
 from armory_clamp._support.files import decoded
 from armory_clamp._support.sampling import spread
-from armory_clamp.attacks.loop import PatchAttack
-from armory_clamp.attacks.universal import UniversalPatch
-from armory_clamp.constraints.calibration.suitability import Suitability
-from armory_clamp.defenses import DistributionClamp
-from armory_clamp.evaluation.bench import Bench, Job, build_defense
-from armory_clamp.evaluation.clock import Clock
+from armory_clamp.constraints.calibration.suitability import SAMPLE
+from armory_clamp.datasets.base import Frames
+from armory_clamp.evaluation.aggregation import Aggregator
+from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.diagnostics import diagnose
-from armory_clamp.evaluation.fingerprint import digest, identity
-from armory_clamp.evaluation.plan import Plan
+from armory_clamp.evaluation.evaluator import Task
+from armory_clamp.evaluation.fingerprint import data_digest, digest, frame_digest
+from armory_clamp.evaluation.progress import Clock, Status
 from armory_clamp.evaluation.records import Record, RecordStore
-from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Source, StudyResults
-from armory_clamp.evaluation.study_tally import StudyTally
-from armory_clamp.evaluation.workers import Workers
+from armory_clamp.evaluation.setup import Setup
+from armory_clamp.evaluation.study_results import CLEAN, NONE, Source, StudyResults
+from armory_clamp.evaluation.workers import LocalWorkers, Workers
 from armory_clamp.frame import Frame
 
 log = logging.getLogger(__name__)
 
-_TRAINING = ""  # stands for the attack in jobs that only count pixels in training frames
+_TRAINING = ""  # stands for the attack in tasks that only count pixels in training frames
+
+Group = tuple[str, list[str]]  # an attack, and the defenses that share its patch
 
 
-class Frames(Protocol):
-    @property
-    def name(self) -> str: ...
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> Frame: ...
+@dataclass(frozen=True)
+class _Missing:
+    """The keys, by defense, of the records that one frame still lacks under one patch."""
+
+    attack: str
+    made_against: str
+    keys: dict[str, str]
 
 
-class StudyRun:
-    """`plan` on `frames`, with the detector that `model` built."""
+class Study:
+    """The engine. It computes the records of `setup` that `store` lacks, and sums them up.
 
-    def __init__(
-        self,
-        plan: Plan,
-        model: Component,
-        estimator: BaseEstimator,
-        frames: Frames,
-        training: Sequence[Any],
-        store: RecordStore,
-    ) -> None:
-        self.plan, self.frames, self.training, self.store = plan, frames, training, store
-        self.detector = Source(name=_title(model), sha256=identity(model, estimator))
-        entries = {name: entry for name, entry in plan.defenses.items() if entry}
-        defenses = {name: build_defense(name, entry, training) for name, entry in entries.items()}
-        self.bench = Bench(estimator, defenses, plan.attacks)
-        self._suitability = {
-            name: Suitability(defense.profile, len(frames))
-            for name, defense in defenses.items()
-            if isinstance(defense, DistributionClamp)
-        }
-        self._defense_ids = {NONE: digest(None)} | {
-            name: identity(entries[name], defense) for name, defense in defenses.items()
-        }
-        self._attack_ids = {CLEAN: digest(None), _TRAINING: digest("pixels alone")}
-        self._attacks: list[AttackSummary] = []
-        self._groups = [(CLEAN, plan.defense_names)]  # the defenses of a group share one patch
-        self._universal: dict[str, list[int]] = {}  # the frames that each such attack fits on
-        for name in plan.attacks:
-            self._add_attack(name)
+    `shortened_by` lists the options that make it less than the whole study.
+    """
+
+    def __init__(self, setup: Setup, store: RecordStore, shortened_by: Sequence[str] = ()) -> None:
+        self.setup, self.store, self.shortened_by = setup, store, list(shortened_by)
+        self.plan, self.frames, self.evaluator = setup.plan, setup.frames, setup.evaluator
+        self._groups: list[Group] = [(CLEAN, self.plan.defense_names)]
+        for name, entry in setup.entries.items():
+            targets = self.plan.targets(entry)
+            if self.evaluator.attacks[name].attack.ignores_defenses:
+                self._groups.append((name, list(dict.fromkeys([NONE, *targets]))))
+            else:
+                self._groups += [(name, [defense]) for defense in targets]
         cells = [(defense, attack) for attack, group in self._groups for defense in group]
-        self.tally = StudyTally(plan, cells)
+        self.aggregator = Aggregator(self.plan, cells, self.frames.classes)
         self.environment: dict[str, str] = {}
-        self._frame_ids: list[str] = []
+        self._attack_ids = setup.attack_ids | {_TRAINING: digest("pixels alone")}
+        self._frame_ids: dict[int, str] = {}
+        self._data_ids: dict[int, str] = {}
+        self._sample: dict[int, Frame] = {}
+        self._warnings = list(setup.warnings)
         self._counts: Counter[str] = Counter()
         self._finished = False
 
-    def run(self, workers: Workers, on_progress: Callable[[], object] = lambda: None) -> None:
-        self.environment = workers.environment()
-        self._setting = digest(self.environment, self.detector.sha256)
-        for name, indices in self._universal.items():
-            fitted_on = [_frame_id(self.frames[index]) for index in indices]
-            self._attack_ids[name] = digest(self._attack_ids[name], fitted_on)
-        # Reading every frame first finds a bad one, and tells how much is left to do.
-        pending = [
-            (source, index, missing)
-            for source, groups in self._sources()
-            for index in range(len(source))
-            if (missing := self._take_stock(source, index, groups))
-        ]
-        clock = Clock(attack for *_, missing in pending for attack, keys in missing for _ in keys)
-        log.info("%d records are stored, and %d to compute", self._counts["reused"], clock.total)
-        for warning in self._warnings():
-            log.warning("%s", warning)
-        on_progress()
-        for job, defense, record in workers.run(self._jobs(pending)):
-            self.store.save(record)
-            attack = job.attack if job.detects else _TRAINING
-            self._count(job.index, job.frame, defense, attack, record, "computed")
-            if left := clock.tick(attack):
-                log.info("Record %d of %d; about %s left", clock.done, clock.total, left)
-                on_progress()
+    def run(self, on_status: Callable[[Status], object] = lambda status: None) -> None:
+        """Compute what is missing. `on_status` is called before and after every record."""
+        evaluator, ray = self.evaluator, self.plan.ray
+        steps = {
+            (group[0], name): evaluator.attacks[name].attack.steps or 0
+            for name, group in self._groups[1:]
+        }
+        self._clock, self._on_status = Clock(steps), on_status
+        with closing(RayWorkers(evaluator, ray) if ray else LocalWorkers(evaluator)) as workers:
+            self.environment = workers.environment()
+            self._setting = digest(self.environment, self.setup.detector.sha256)
+            groups = self._after_alarms(workers)
+            for name, indices in self._fitting_indices().items():
+                fitted_on = [frame_digest(self.frames[index]) for index in indices]
+                self._attack_ids[name] = digest(self._attack_ids[name], fitted_on)
+            sources: list[tuple[Frames, list[Group]]] = [(self.frames, groups)]
+            if self.plan.training_pixels and "--check" not in self.shortened_by:
+                counted = [(_TRAINING, self.plan.defense_names[1:])]
+                sources += [(source, counted) for source in self.setup.training]
+            self._compute(workers, sources)
         self._finished = True
 
-    def results(self, shortened_by: list[str]) -> StudyResults:
-        """Verdicts and intervals come only once the run is complete."""
-        tally, done = self.tally, self._finished
+    def results(self) -> StudyResults:
+        """Those so far. Verdicts and intervals come only once the run is complete."""
+        aggregator, done = self.aggregator, self._finished
         attacks = [
-            attack.model_copy(update={"patch_pixels": tally.patch_pixels(attack.name)})
-            for attack in self._attacks
+            summary.model_copy(
+                update={
+                    "patch_pixels": aggregator.patch_pixels(summary.name),
+                    "sha256": self._attack_ids[summary.name],
+                }
+            )
+            for summary in self.setup.attack_summaries()
         ]
-        cells, verdicts = tally.conclude(attacks) if done else (tally.cells(), [])
-        in_full = "--check" not in shortened_by
+        cells, verdicts = aggregator.conclude(attacks) if done else (aggregator.cells(), [])
+        in_full = "--check" not in self.shortened_by
         return StudyResults(
             title=self.plan.title,
             complete=done,
-            shortened_by=shortened_by,
-            frames=tally.frames_finished(),
+            shortened_by=self.shortened_by,
+            frames=aggregator.frames_finished(),
             frames_requested=len(self.frames),
-            scenes=tally.scenes(),
+            scenes=aggregator.scenes(),
+            classes=list(self.frames.classes.values()),
             records_computed=self._counts["computed"],
             records_reused=self._counts["reused"],
             environment=self.environment,
-            data=Source(name=self.frames.name, sha256=digest(sorted(self._frame_ids))),
-            detector=self.detector,
+            data=Source(name=self.frames.name, sha256=digest(sorted(self._data_ids.values()))),
+            detector=self.setup.detector,
             attacks=attacks,
-            defenses=tally.defenses(self.bench.defenses, self._defense_ids),
+            defenses=list(map(aggregator.completed, self.setup.defense_summaries())),
             cells=cells,
             verdicts=verdicts,
-            findings=diagnose(cells, attacks, self.plan.attacks, in_full) if done else [],
-            warnings=self._warnings(),
+            findings=diagnose(cells, attacks, self.setup.entries, in_full) if done else [],
+            warnings=self._warnings,
             paper=self.plan.paper,
         )
 
     def stored(self, index: int, defense: str, attack: str) -> Record | None:
+        """The record of one frame, if it has been made."""
         return self.store.load(self._key(self._frame_ids[index], defense, attack))
 
     def universal_patches(self) -> list[np.ndarray]:
-        """In the order of the attacks, and for each that of the defenses."""
+        """hxwx3 uint8 pictures, in the order of the attacks, and for each that of the defenses."""
         records = (self._fitted(attack, group[0]) for attack, group in self._groups)
         return [decoded(record.patch.pictures[0]) for record in records if record]
 
-    def _warnings(self) -> list[str]:
-        by_defense = self._suitability.items()
-        return [f"{name}: {text}" for name, each in by_defense for text in each.warnings()]
+    def _after_alarms(self, workers: Workers) -> list[Group]:
+        """Score the clean frames under each alarm, since attacks must know its threshold.
 
-    def _add_attack(self, name: str) -> None:
-        entry, estimator = self.plan.attacks[name], self.bench.estimator
-        attack, targets = self.bench.attack(name, estimator), self.plan.targets(name)
-        options = entry.model_dump(exclude={"module", "name", "kwargs", "against"})
-        self._attack_ids[name] = digest(identity(entry, attack, without=estimator), options)
-        is_ours = isinstance(attack, PatchAttack)
-        if is_ours and attack.ignores_defenses:
-            self._groups.append((name, list(dict.fromkeys([NONE, *targets]))))
-        else:
-            self._groups += [(name, [defense]) for defense in targets]
-        if isinstance(attack, UniversalPatch):
-            self._universal[name] = spread(len(self.frames), attack.settings.frames)
-        self._attacks.append(
-            AttackSummary(
-                name=name,
-                sha256=self._attack_ids[name],
-                access=attack.access if is_ours else "white",
-                steps=attack.settings.max_iter if is_ours else entry.kwargs.get("max_iter"),
-                threat=str(entry.threat),
-                threat_of_any_size=str(entry.threat.model_copy(update={"size": None})),
-            )
-        )
+        Returns the groups that are left.
+        """
+        alarms = [name for name in self.plan.defense_names if self.setup.has_alarm(name)]
+        if alarms:
+            self._compute(workers, [(self.frames, [(CLEAN, alarms)])], is_the_last=False)
+            self.aggregator.choose_thresholds(alarms)
+        others = [name for name in self.plan.defense_names if name not in alarms]
+        return [(CLEAN, others), *self._groups[1:]]
 
-    def _fitted(self, attack: str, defense: str) -> Record | None:
-        """A universal attack's picture, made the first time that it is needed."""
-        if attack not in self._universal:
-            return None
-        key = self._key("the picture itself", defense, attack)
-        if not (record := self.store.load(key)):
-            log.info("Fitting the universal patch %r against %r", attack, defense)
-            frames = [self.frames[index] for index in self._universal[attack]]
-            self.store.save(record := self.bench.fit_universal(attack, defense, frames, key))
-        return record
+    def _compute(
+        self,
+        workers: Workers,
+        sources: list[tuple[Frames, list[Group]]],
+        is_the_last: bool = True,
+    ) -> None:
+        # Reading every frame first finds a bad one, and tells how much is left to do.
+        pending = [
+            (source, index, missing)
+            for source, groups in sources
+            for index in range(len(source))
+            if (missing := self._take_stock(source, index, groups))
+        ]
+        if is_the_last:
+            self._review_defenses()
+        self._knows_all = is_the_last
+        self._announce(None)
+        for task, defense, record in workers.run(self._tasks(pending)):
+            self.store.save(record)
+            attack = task.attack if task.detects else _TRAINING
+            self._count(task.index, task.frame, defense, attack, record, "computed")
+            self._clock.tick((defense, attack))
+            following = list(task.keys)[list(task.keys).index(defense) + 1 :]
+            self._announce((task.frame.name, (following or [defense])[0], task.attack))
 
-    def _sources(self) -> Iterator[tuple[Frames, list[tuple[str, list[str]]]]]:
-        yield self.frames, self._groups
-        for source in self.training if self.plan.training_pixels else ():
-            yield source, [(_TRAINING, self.plan.defense_names[1:])]
+    def _announce(self, doing: tuple[str, str, str] | None) -> None:
+        clock = self._clock
+        left = clock.seconds_left() if self._knows_all else None
+        self._on_status(Status(clock.done, clock.total, self._counts["reused"], doing, left))
 
-    def _take_stock(
-        self, source: Frames, index: int, groups: list[tuple[str, list[str]]]
-    ) -> list[tuple[str, dict[str, str]]]:
-        """Count one frame's stored records, and list by attack and defense the keys of the rest."""
+    def _review_defenses(self) -> None:
+        sample, self._sample = list(self._sample.values()), {}
+        for name, defense in self.evaluator.defenses.items():
+            self._warnings += [f"{name}: {text}" for text in defense.warnings(sample)]
+        for warning in self._warnings:
+            log.warning("%s", printable(warning))
+
+    def _take_stock(self, source: Frames, index: int, groups: list[Group]) -> list[_Missing]:
+        """Count one frame's stored records, and list those that it lacks."""
         frame = source[index]
-        frame_id = _frame_id(frame)
-        if source is self.frames:
-            self._frame_ids.append(frame_id)
-            for suitability in self._suitability.values():
-                suitability.refuse_if_fitted_on(frame)
-                suitability.observe(index, frame)
+        frame_id = frame_digest(frame)
+        if source is self.frames and index not in self._frame_ids:
+            self._frame_ids[index], self._data_ids[index] = frame_id, data_digest(frame)
+            self.setup.check_frame(frame, first=index == 0)
+            if index % -(-len(source) // SAMPLE) == 0:
+                self._sample[index] = frame
         missing = []
         for attack, defenses in groups:
             keys = {}
@@ -206,42 +202,58 @@ class StudyRun:
                     self._count(index, frame, defense, attack, record, "reused")
                 else:
                     keys[defense] = key
-            missing += [(attack, keys)] if keys else []
+                    self._clock.expect((defense, attack))
+            if keys:
+                missing.append(_Missing(attack, defenses[0], keys))
         return missing
 
-    def _jobs(self, pending: list[tuple[Frames, int, Any]]) -> Iterator[Job]:
-        shared = {attack for attack, group in self._groups if len(group) > 1} - {CLEAN}
+    def _tasks(self, pending: list[tuple[Frames, int, list[_Missing]]]) -> Iterator[Task]:
         for source, index, missing in pending:
             frame = source[index]
-            if source is self.frames and _frame_id(frame) != self._frame_ids[index]:
+            if source is self.frames and frame_digest(frame) != self._frame_ids[index]:
                 raise InputError(f"{frame.name}: changed while the study was running")
-            for attack, keys in missing:
-                if attack == _TRAINING:
-                    yield Job(index, frame, CLEAN, keys, detects=False)
-                elif attack in shared:
-                    made = self.stored(index, NONE, attack)
-                    yield Job(index, frame, attack, keys, made, self._fitted(attack, NONE))
-                else:
-                    universal = self._fitted(attack, next(iter(keys)))
-                    yield Job(index, frame, attack, keys, None, universal)
+            for each in missing:
+                self._announce((frame.name, next(iter(each.keys)), each.attack or CLEAN))
+                if each.attack in (CLEAN, _TRAINING):
+                    yield Task(index, frame, CLEAN, each.keys, detects=each.attack == CLEAN)
+                    continue
+                against = each.made_against
+                yield Task(
+                    index,
+                    frame,
+                    each.attack,
+                    each.keys,
+                    against,
+                    made=self.stored(index, against, each.attack),
+                    fitted=self._fitted(each.attack, against),
+                    alarm_threshold=self.aggregator.thresholds.get(against),
+                )
+
+    def _fitting_indices(self) -> dict[str, list[int]]:
+        """The frames that each universal attack is fitted on."""
+        counts = {name: each.attack.fitting_frames for name, each in self.evaluator.attacks.items()}
+        return {name: spread(len(self.frames), count) for name, count in counts.items() if count}
+
+    def _fitted(self, attack: str, defense: str) -> Record | None:
+        """A universal attack's picture, made the first time that it is needed."""
+        if not (indices := self._fitting_indices().get(attack)):
+            return None
+        key = self._key("the picture itself", defense, attack)
+        if not (record := self.store.load(key)):
+            frames = [self.frames[index] for index in indices]
+            self.store.save(record := self.evaluator.fit_patch(attack, defense, frames, key))
+        return record
 
     def _key(self, frame_id: str, defense: str, attack: str) -> str:
-        return digest(self._setting, frame_id, self._defense_ids[defense], self._attack_ids[attack])
+        threshold = None if attack == CLEAN else self.aggregator.thresholds.get(defense)
+        defense_id, attack_id = self.setup.defense_ids[defense], self._attack_ids[attack]
+        return digest(self._setting, frame_id, defense_id, threshold, attack_id)
 
     def _count(
         self, index: int, frame: Frame, defense: str, attack: str, record: Record, how: str
     ) -> None:
         self._counts[how] += 1
         if attack == _TRAINING:
-            self.tally.add_training(defense, record)
+            self.aggregator.add_training(defense, record)
         else:
-            self.tally.add(index, frame, defense, attack, record)
-
-
-def _frame_id(frame: Frame) -> str:
-    return digest(replace(frame, scene=None))  # the name seeds the choice of a site
-
-
-def _title(model: Component) -> str:
-    shown = [str(value) for value in model.kwargs.values() if isinstance(value, str)]
-    return f"{model.name} ({', '.join(shown)})" if shown else model.name
+            self.aggregator.add(index, frame, defense, attack, record)

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from armory_clamp import __version__
 from armory_clamp._support.settings import Settings
-from armory_clamp.evaluation.course import Course
+from armory_clamp.classes import CARLA
+from armory_clamp.evaluation.convergence import Convergence
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.evaluation.verdict import Interval, Verdict
 from armory_clamp.metrics import Metrics
@@ -47,18 +48,26 @@ class Cell(Settings):
     patch_pixels: float
     pixels_changed: dict[str, PixelsChanged]
     certified: float | None = None
-    course: Course | None = None
+    alarm_rate: float | None = None
+    course: Convergence | None = None
 
 
 class DefenseSummary(Settings):
+    """`milliseconds` is its median time per frame, less one call of the detector."""
+
     name: str
     sha256: str
     milliseconds: float | None = None
     valid_bins: int | None = None
     training_pixels: float | None = None
+    reads_depth: bool | None = None
+    alarm_threshold: float | None = None
+    false_alarm_rate: float | None = None
 
 
 class Source(Settings):
+    """Something that went into a study, and a hash of its content."""
+
     name: str
     sha256: str
 
@@ -74,6 +83,8 @@ class AttackSummary(Source):
 
 
 class Finding(Settings):
+    """A reason to doubt a defense's figures: what was seen, and what to do about it."""
+
     defense: str
     kind: str
     sign: str
@@ -81,6 +92,8 @@ class Finding(Settings):
 
 
 class Picture(Settings):
+    """`file` is relative to the results."""
+
     caption: str
     file: str
 
@@ -96,8 +109,10 @@ class Example(Settings):
 
 
 class StudyResults(Settings):
+    """All that a report or the gate needs. Version 1 had no `classes` but CARLA's."""
+
     format: Literal["armory-clamp study"] = "armory-clamp study"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     package_version: str = __version__
     title: str
     complete: bool
@@ -105,6 +120,7 @@ class StudyResults(Settings):
     frames: int
     frames_requested: int
     scenes: int
+    classes: list[str] = Field(default=list(CARLA.values()))
     records_computed: int
     records_reused: int
     environment: dict[str, str]
@@ -120,4 +136,5 @@ class StudyResults(Settings):
     paper: list[PaperRow] = Field(default=[])
 
     def cell(self, defense: str, attack: str) -> Cell | None:
+        """The figures of one defense under one attack, if that was run."""
         return next((c for c in self.cells if (c.defense, c.attack) == (defense, attack)), None)

@@ -5,15 +5,22 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from armory_clamp._support.settings import Settings
+from armory_clamp.classes import Classes
 from armory_clamp.metrics import FrameScore, Metrics, average_precisions, summarise
 
 Interval = tuple[float, float]
 POOLED = "each frame's worst"
+FEWEST_SCENES = 5  # a bootstrap of fewer gives an interval that is far too narrow
 _DRAWS = 1000
 
 
 class Verdict(Settings):
-    """`metrics` are those of `set_by`: the pooled frames, or the attack whose mAP is lower yet."""
+    """A defense's worst case in one threat model.
+
+    metrics: those of `set_by`: the pooled frames, or the attack whose mAP is lower yet.
+    certified_map: a lower bound on mAP, where the defense proves one.
+    detection_rate: for an alarm, the least share of frames in which it caught an attack.
+    """
 
     defense: str
     threat: str
@@ -23,6 +30,8 @@ class Verdict(Settings):
     interval: Interval | None
     most_hallucinations: float
     unconverged: list[str]
+    certified_map: float | None = None
+    detection_rate: float | None = None
 
 
 class Bootstrap:
@@ -35,13 +44,14 @@ class Bootstrap:
 
     def maps(self, frames: Sequence[FrameScore]) -> np.ndarray:
         """The mAP in each draw, or NaN where it holds no object."""
-        precisions = average_precisions(frames, self._counts[:, self._scene_of_frame])
+        by_class = average_precisions(frames, self._counts[:, self._scene_of_frame])
+        precisions = np.reshape(list(by_class.values()), (-1, _DRAWS))
         classes = np.isfinite(precisions).sum(axis=0)
         return np.nansum(precisions, axis=0) / np.where(classes, classes, np.nan)
 
     def interval(self, maps: np.ndarray) -> Interval | None:
-        """The middle 95%. One scene gives none."""
-        if self._counts.shape[1] < 2 or np.isnan(maps).all():
+        """The middle 95%. Too few scenes give none."""
+        if self._counts.shape[1] < FEWEST_SCENES or np.isnan(maps).all():
             return None
         low, high = np.nanpercentile(maps, [2.5, 97.5]).tolist()
         return low, high
@@ -60,10 +70,13 @@ def judge(
     drawn_maps: Sequence[np.ndarray],
     bootstrap: Bootstrap,
     unconverged: list[str],
+    classes: Classes,
 ) -> Verdict:
     """`scores` holds each attack's frames, and `drawn_maps` each attack's `Bootstrap.maps`."""
     pooled = [scores[attack][frame] for frame, attack in enumerate(worst_attacks(scores))]
-    candidates = [(name, summarise(frames)) for name, frames in [*scores.items(), (POOLED, pooled)]]
+    candidates = [
+        (name, summarise(frames, classes)) for name, frames in [*scores.items(), (POOLED, pooled)]
+    ]
     set_by, metrics = min(candidates, key=lambda candidate: candidate[1].map or 0)
     counts = [[score.hallucinations for score in frames] for frames in scores.values()]
     return Verdict(

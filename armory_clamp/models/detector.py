@@ -1,7 +1,7 @@
 """The one interface between every detector and the attacks, defenses and scoring."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -34,8 +34,9 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __getitem__(self, index: Tensor) -> "Candidates":
-        return Candidates(*(None if part is None else part[index] for part in vars(self).values()))
+    def __getitem__(self, index: Any) -> "Candidates":
+        parts = {name: part[index] for name, part in vars(self).items() if part is not None}
+        return Candidates(**parts)
 
     def transformed(self, scale: Tensor, shift: Tensor) -> Self:
         """With box coordinates times `scale`, plus `shift`: four values each."""

@@ -75,6 +75,7 @@ class _Shared(Settings):
     classes: list[str] | dict[int, str] | str | Path | None = None
     class_map: ClassMap = Field(default={})
     device_type: DeviceType | None = None
+    on_estimator: Callable[[Any], None] | None = None  # takes over an ART estimator's defenses
 
     @classmethod
     def taken_from(cls, settings: dict[str, Any]) -> "_Shared":
@@ -113,7 +114,10 @@ def _from_object(source: Any, **settings: Any) -> Detector:
     names = shared.names()
     if is_estimator(source):  # ART has chosen its device
         own = dict(parse(_EstimatorSettings, settings, "detector"))
-        return shared.finish(adapt_estimator(source, names, **own, keep_defenses=True), stays=True)
+        if shared.on_estimator:
+            shared.on_estimator(source)
+        detector = adapt_estimator(source, names, **own, keep_defenses=not shared.on_estimator)
+        return shared.finish(detector, stays=True)
     if isinstance(source, torchvision_models.MODELS):
         own = dict(parse(_TorchvisionSettings, settings, "detector"))
         return shared.finish(torchvision_models.adapt_torchvision(source, names, **own))
@@ -148,9 +152,11 @@ def _from_dotted_path(weights: str | Path | None = None, /, **settings: Any) -> 
     found = component.find("detector")
     if callable(found) and not isinstance(found, Detector | nn.Module):
         more = {"weights_path": str(weights)} if weights else {}
-        found = component.call(found, "detector", **more)
-    elif weights or component.kwargs:
-        raise InputError(f"detector: {component.name} is an object, so takes no weights or kwargs")
+        found = component.build("detector", **more)
+    elif weights or component.args or component.kwargs:
+        raise InputError(
+            f"detector: {component.name} is an object, so takes no weights or arguments"
+        )
     return _from_object(found, **settings)
 
 

@@ -1,25 +1,31 @@
 """Everything that an Armory config names. Users store these names, so they never change."""
 
-from armory_clamp.plugin.datasets import coco_folder, official_release, synthetic_streets
-from armory_clamp.plugin.models import (
-    art_detector,
-    compact_detector,
-    huggingface_detector,
-    official_detector,
-    torchvision_detector,
-)
-from armory_clamp.plugin.scenario import PatchEvaluation
-from armory_clamp.plugin.study import Study
+from importlib import import_module
+from typing import Any
 
-__all__ = [
-    "PatchEvaluation",
-    "Study",
-    "art_detector",
-    "coco_folder",
-    "compact_detector",
-    "huggingface_detector",
-    "official_detector",
-    "official_release",
-    "synthetic_streets",
-    "torchvision_detector",
-]
+# Imported on first use: the scenarios and data sets bring in Armory and TensorFlow, which
+# `armory-clamp run` does without.
+_MODULES = {
+    "PatchEvaluation": "evaluation",
+    "Study": "study",
+    "art_detector": "models",
+    "coco_folder": "datasets",
+    "compact_detector": "models",
+    "custom_detector": "models",
+    "darknet_detector": "models",
+    "defended_detector": "defended",
+    "huggingface_detector": "models",
+    "official_detector": "models",
+    "official_release": "datasets",
+    "synthetic_streets": "datasets",
+    "torchvision_detector": "models",
+    "ultralytics_detector": "models",
+}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -5,8 +5,10 @@ from armory_clamp.report.table import Table, figure
 
 
 def gate_table(moves: list[Move], faults: list[str]) -> Table:
+    """Failures first, under a title that says whether the gate passed."""
     failures = sum(move.fails for move in moves)
-    faults = faults + [f"{failures} figures or cells regressed"] * bool(failures)
+    if failures:
+        faults = [*faults, f"{failures} figures, cells or findings regressed"]
     rows = [
         [
             ("FAIL: " if move.fails else "") + move.verdict,

@@ -52,5 +52,11 @@ def _line(results: StudyResults, verdict: Verdict) -> Headline:
     cell = results.cell(verdict.defense, verdict.attacks[0])
     if cell and cell.certified is not None:
         summary += f" In {cell.certified:.0%} of frames, no RGB patch at this site can matter."
+    if verdict.detection_rate is not None:
+        rate = next(d.false_alarm_rate for d in results.defenses if d.name == verdict.defense)
+        summary += (
+            f" Its alarm catches at least {verdict.detection_rate:.0%} of each attack's frames, at "
+            f"a false-alarm rate of {figure(rate, '.0%')}; those frames count as clean."
+        )
     name = "No defense" if verdict.defense == NONE else verdict.defense
     return Headline(name, verdict, kept, summary, detail)

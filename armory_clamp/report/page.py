@@ -22,7 +22,7 @@ _SIGNATURE = '<meta name="generator" content="armory-clamp">'
 
 @dataclass(frozen=True)
 class Run:
-    """`folder` holds the pictures that the results name."""
+    """One run's results, and the `folder` that holds the pictures that they name."""
 
     results: Results | StudyResults
     folder: Path
@@ -40,8 +40,7 @@ class Run:
 
 def write_report(runs: Sequence[Run], page: Path) -> None:
     """Write `page`, and each table as `<its stem>-tables/<name>.csv`, `.md` and `.tex`."""
-    if page.exists() and not (page.is_file() and _SIGNATURE.encode() in page.read_bytes()):
-        raise InputError(f"{page}: exists and is not a report; choose another name")
+    refuse_to_replace_other_page(page)
     studies = [run.results for run in runs if isinstance(run.results, StudyResults)]
     if len(runs) > 1 and len(studies) < len(runs):
         raise InputError("only studies can be compared; `armory-clamp check` compares evaluations")
@@ -74,6 +73,12 @@ def write_report(runs: Sequence[Run], page: Path) -> None:
         headlines=headlines,
     )
     write_atomically(page, html.encode())
+
+
+def refuse_to_replace_other_page(page: Path) -> None:
+    """Raise an `InputError` if `page` exists, and is not a report of ours."""
+    if page.exists() and not (page.is_file() and _SIGNATURE.encode() in page.read_bytes()):
+        raise InputError(f"{page}: exists and is not a report; choose another name")
 
 
 def _data_url(kind: str, content: bytes) -> str:

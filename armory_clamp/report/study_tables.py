@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from armory_clamp.evaluation.pixels import ALL
+from armory_clamp.constraints.pipeline import ALL
 from armory_clamp.evaluation.study_results import CLEAN, NONE, Cell, DefenseSummary, StudyResults
-from armory_clamp.report.evaluation_tables import METRICS
+from armory_clamp.report.evaluation_tables import class_table, metric_columns
 from armory_clamp.report.table import Table, figure, interval_text
 
 _BESIDE = " (in brackets: the paper's, on its own data and detector)"
@@ -15,6 +15,11 @@ def study_tables(results: StudyResults) -> dict[str, Table]:
     """By the name of the file that each is saved as."""
     tables = {
         "detections": _detections(results),
+        "classes": class_table(
+            ["Defense", "Attack"], [([c.defense, c.attack], c.metrics) for c in results.cells]
+        ),
+        "alarms": _alarms(results),
+        "losses": _losses(results),
         "pixels": _pixels(results),
         "matrix": _matrix(results),
         "verdicts": _verdicts(results),
@@ -23,6 +28,7 @@ def study_tables(results: StudyResults) -> dict[str, Table]:
 
 
 def comparison_table(runs: Sequence[StudyResults]) -> Table:
+    """The mAP of every cell and worst case, with a column for each run."""
     maps: dict[tuple[str, str], dict[int, float | None]] = defaultdict(dict)
     for index, results in enumerate(runs):
         for verdict in results.verdicts:
@@ -30,7 +36,7 @@ def comparison_table(runs: Sequence[StudyResults]) -> Table:
         for cell in results.cells:
             maps[cell.defense, cell.attack][index] = cell.metrics.map
     header = [
-        f"Run {number}" + " (partial)" * (not run.complete or bool(run.shortened_by))
+        f"Run {number}" if run.complete and not run.shortened_by else f"Run {number} (partial)"
         for number, run in enumerate(runs, start=1)
     ]
     rows = [
@@ -86,17 +92,18 @@ def _beside(
 
 def _titled(title: str, header: list[str], rows: list[list[str]], names: int) -> Table:
     has_papers = any("[" in cell for row in rows for cell in row[names:])
-    return Table(title + _BESIDE * has_papers, header, rows, names)
+    return Table(title + _BESIDE if has_papers else title, header, rows, names)
 
 
 def _detections(results: StudyResults) -> Table:
+    columns = metric_columns([cell.metrics for cell in results.cells])
     proves = any(cell.certified is not None for cell in results.cells)
 
     def row(cell: Cell) -> list[str]:
         names = cell.defense, cell.attack
         figures = [
             _beside(results, names, name, getattr(cell.metrics, name), style)
-            for name, (_, style) in METRICS.items()
+            for name, (_, style) in columns.items()
         ]
         changed = cell.pixels_changed.get(ALL) if cell.attack != CLEAN else None
         share = changed.inside_patch / cell.patch_pixels if changed and cell.patch_pixels else None
@@ -104,12 +111,32 @@ def _detections(results: StudyResults) -> Table:
             *names,
             *figures,
             figure(share, ".1%", ""),
-            *[figure(cell.certified, ".1%", "")] * proves,
+            *([figure(cell.certified, ".1%", "")] if proves else []),
         ]
 
-    header = ["Defense", "Attack", *(title for title, _ in METRICS.values()), "Patch changed"]
-    header += ["Certified"] * proves
+    header = ["Defense", "Attack", *(title for title, _ in columns.values()), "Patch changed"]
+    header += ["Certified"] if proves else []
     return _titled("Detections", header, list(map(row, results.cells)), names=2)
+
+
+def _alarms(results: StudyResults) -> Table:
+    rates = {defense.name: defense.false_alarm_rate for defense in results.defenses}
+    rows = [
+        [cell.defense, cell.attack, figure(rates[cell.defense], ".1%"), f"{cell.alarm_rate:.1%}"]
+        for cell in results.cells
+        if cell.alarm_rate is not None
+    ]
+    header = ["Defense", "Attack", "At a false-alarm rate of", "Detection rate"]
+    return Table("Alarms", header, rows, names=2)
+
+
+def _losses(results: StudyResults) -> Table:
+    rows = [
+        [cell.defense, cell.attack, ", ".join(cell.course.loss_names), ", ".join(cell.course.paths)]
+        for cell in results.cells
+        if cell.course and cell.course.loss_names
+    ]
+    return Table("What each attack optimised", ["Defense", "Attack", "Loss", "Gradients"], rows, 4)
 
 
 def _pixels(results: StudyResults) -> Table:
@@ -120,7 +147,7 @@ def _pixels(results: StudyResults) -> Table:
         cell = results.cell(defense, attack)
         if not (counts := cell and cell.pixels_changed.get(ALL)):
             return None
-        return counts.inside_patch + counts.outside_patch * (attack == CLEAN)
+        return counts.inside_patch + (counts.outside_patch if attack == CLEAN else 0)
 
     def row(defense: DefenseSummary) -> list[str]:
         clean = defense.name, CLEAN

@@ -4,12 +4,15 @@ import csv
 import io
 import re
 from dataclasses import dataclass
+from typing import IO
 
 from rich import box
 from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
+
+from armory_clamp._support.errors import printable
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -32,18 +35,15 @@ class Table:
     rows: list[list[str]]
     names: int = 1
 
-    def print(self) -> None:
+    def print(self, console: Console | None = None) -> None:
         columns = (
-            Column(Text(_one_line(title)), justify="left" if index < self.names else "right")
+            Column(Text(printable(title)), justify="left" if index < self.names else "right")
             for index, title in enumerate(self.header)
         )
         table = RichTable(*columns, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
         for row in self.rows:
-            table.add_row(*(Text(_one_line(cell), overflow="fold") for cell in row))
-        console = Console(highlight=False)
-        if not console.is_terminal:
-            console.width = 200  # a log has no edge, so no figure needs cutting
-        console.print(Text(_one_line(self.title)), table)
+            table.add_row(*(Text(printable(cell), overflow="fold") for cell in row))
+        (console or plain_console()).print(Text(printable(self.title)), table)
 
     def markdown(self) -> str:
         lines = [[markdown_text(cell) for cell in row] for row in [self.header, *self.rows]]
@@ -69,26 +69,33 @@ class Table:
         return "\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}", ""])
 
 
+def plain_console(file: IO[str] | None = None) -> Console:
+    """On standard output, or `file`, without colours of its own."""
+    console = Console(file=file, highlight=False, force_jupyter=False)
+    if not console.is_terminal:
+        console.width = 200  # a log has no edge, so no figure needs cutting
+    return console
+
+
 def figure(value: float | None, style: str, absent: str = "n/a") -> str:
+    """`value` in a format such as ".3f", or `absent` for None."""
     return absent if value is None else format(value, style)
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:
-    return "{:.3f} to {:.3f}".format(*interval) if interval else "n/a"
+    """Its two ends, or why there is none."""
+    return "{:.3f} to {:.3f}".format(*interval) if interval else "too few scenes"
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$@]|:(?=/)|(?<=www)\.)", r"\\\1", _one_line(text))
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+    """Escaped, so that it shows as it is typed."""
+    return re.sub(r"([\\`*_\[\]<>|&~$@]|:(?=/)|(?<=www)\.)", r"\\\1", printable(text))
 
 
 def _not_a_formula(text: str) -> str:
-    text = _one_line(text)
+    text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _latex_text(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in _one_line(text))
+    return "".join(_LATEX.get(character, character) for character in printable(text))

@@ -2,15 +2,15 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from armory_clamp._support.errors import InputError
+from armory_clamp._support.files import cache_folder
 from armory_clamp._support.sampling import spread
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Preset = Literal["default", "strict", "paper"]
 PAPER: tuple[AnyConstraint, ...] = (DCT(), HSV(), ColorAnomaly())
+
+# A margin around objects would leave patches beside them uncertified.
+STRICT: dict[str, Any] = {"strict": True, "margin": 0}
 
 _FITTED = ("default", "strict")  # these read depth and labels too
 _SAMPLE = 48  # frames of each source that thresholds are chosen on
@@ -79,7 +82,7 @@ def calibrate(
 
 def cached_profile(sources: Sequence[Source], recipe: Preset | Sequence[AnyConstraint]) -> Profile:
     """`calibrate`, done once for the same frames, settings and code."""
-    folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "armory-clamp")
+    folder = cache_folder()
     key = hashlib.sha256(
         repr((recipe, [(each.rgb_digest(), each.classes) for each in sources])).encode()
     )
@@ -112,8 +115,8 @@ def _chosen(sources: Sequence[Source], budget: Budget, strict: bool) -> list[Any
         sources, partial(fitting.evidence, surface=surface, focal=focal)
     ):
         parts[is_held_back].append(found)
-    # A margin around objects would leave patches beside them uncertified.
-    changes = {"strict": True, "margin": 0} if strict else {}
+
+    changes = STRICT if strict else {}
     return [
         c.model_copy(update=changes) if isinstance(c, Surface) else c
         for c in fitting.choose(parts[0], parts[1], surface, budget, focal)

@@ -7,8 +7,8 @@ from typing import Any, get_args
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import find
 from armory_clamp._support.settings import parse
-from armory_clamp.constraints import AnyConstraint, Constraint
-from armory_clamp.constraints.calibration.calibrate import PAPER, Preset, cached_profile
+from armory_clamp.constraints import AnyConstraint, Constraint, Surface
+from armory_clamp.constraints.calibration.calibrate import PAPER, STRICT, Preset, cached_profile
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.base import Source
@@ -17,6 +17,12 @@ Choice = str | Mapping[str, Any] | Constraint
 FitOn = str | Path | Sequence[str | Path | Source]
 
 _KINDS = {kind().kind: kind for kind in get_args(AnyConstraint)}
+# What a preset sets even if nothing is fitted.
+UNFITTED: dict[Preset, tuple[AnyConstraint, ...]] = {
+    "default": (),
+    "paper": PAPER,
+    "strict": (Surface(**STRICT),),
+}
 
 
 def select_profile(
@@ -26,6 +32,7 @@ def select_profile(
     owner: str,
     preset: Preset | None = None,
 ) -> Profile:
+    """The profile that `DistributionClamp`'s arguments describe. Errors name `owner`."""
     if profile is not None and (fit_on is not None or preset):
         raise InputError(f"{owner}: give `profile`, or `fit_on` and perhaps `preset`, not both")
     if isinstance(choices, str | Mapping):
@@ -49,7 +56,8 @@ def select_profile(
         if profile is None:
             raise InputError(f"{owner}: give `profile` or `fit_on`")
         return profile
-    picked = [_choose(choice, profile.constraints if profile else (), owner) for choice in choices]
+    available = profile.constraints if profile else UNFITTED[preset or "default"]
+    picked = [_choose(choice, available, owner) for choice in choices]
     about: dict[str, Any] = dict(profile or ())
     ours = [each for each in picked if type(each) in _KINDS.values()]
     if ours or not picked:  # the format knows only our own

@@ -1,53 +1,51 @@
 """Whether a profile may be scored on some frames, and whether it suits them."""
 
+from collections.abc import Sequence
+
 from armory_clamp._support.errors import InputError
 from armory_clamp.constraints import Boxes, Surface
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
 from armory_clamp.frame import Frame
 
-_SAMPLE = 16
+SAMPLE = 16  # frames that are enough for `suitability_warnings`
 _LEAST_SURFACE = 0.02
 
 
 def profile_warnings(profile: Profile) -> list[str]:
+    """What is wrong with a profile on any frames."""
     share = profile.statistics.flagged.get("surface", 1) if profile.statistics else 1
+    if share >= _LEAST_SURFACE:
+        return []
     return [
         f"`surface` covers {share:.1%} of the frames that it was fitted on, so it protects next to "
         "nothing. Check the depth's encoding and scale; depth that is sparse, or nearer than "
-        "3.3 m, holds no surface."
-    ] * (share < _LEAST_SURFACE)
+        "3.4 m, holds no surface."
+    ]
 
 
-class Suitability:
-    """Show it each of `count` clean frames, and then ask for `warnings`."""
-
-    def __init__(self, profile: Profile, count: int) -> None:
-        self.profile, self._stride = profile, -(-count // _SAMPLE)
-        self._sources = {id_: each.name for each in profile.fitted_on for id_ in each.picture_ids()}
-        self._sampled: list[Statistics] = []
-        self._lacks_depth = False
-
-    def refuse_if_fitted_on(self, frame: Frame) -> None:
-        if self._sources and (source := self._sources.get(picture_id(frame.rgb))):
-            raise InputError(
-                f"{frame.name}: the profile was fitted on this frame, in {source}, "
-                "so scoring it would flatter the defense; fit on other frames"
-            )
-
-    def observe(self, index: int, frame: Frame) -> None:
-        self._lacks_depth |= frame.depth is None
-        if self.profile.statistics and index % self._stride == 0:
-            self._sampled.append(Statistics.of(self.profile.constraints, frame))
-
-    def warnings(self) -> list[str]:
-        found, usual = profile_warnings(self.profile), self.profile.statistics
-        idle = [c.kind for c in self.profile.constraints if isinstance(c, Surface | Boxes)]
-        if idle and self._lacks_depth:
-            found.append(f"These frames lack depth, which leaves {' and '.join(idle)} idle.")
-        if usual and self._sampled and (shifts := usual.shifts(Statistics.mean(self._sampled))):
+def suitability_warnings(profile: Profile, frames: Sequence[Frame]) -> list[str]:
+    """The ways in which a profile does not suit a sample of clean frames."""
+    found = profile_warnings(profile)
+    idle = [c.kind for c in profile.constraints if isinstance(c, Surface | Boxes)]
+    if idle and any(frame.depth is None for frame in frames):
+        found.append(f"These frames lack depth, which leaves {' and '.join(idle)} idle.")
+    if profile.statistics and frames:
+        seen = Statistics.mean([Statistics.of(profile.constraints, frame) for frame in frames])
+        if shifts := profile.statistics.shifts(seen):
             found.append(
                 f"These frames are unlike those that the profile was fitted on: "
                 f"{'; '.join(shifts)}. Calibrate on frames like them."
             )
-        return found
+    return found
+
+
+def refuse_if_fitted_on(profile: Profile, frame: Frame) -> None:
+    """Raise an `InputError` if the profile was fitted on this picture, under any name."""
+    own_id = picture_id(frame.rgb)
+    for source in profile.fitted_on:
+        if own_id in source.pictures:
+            raise InputError(
+                f"{frame.name}: the profile was fitted on this frame, in {source.name}, "
+                "so scoring it would flatter the defense; fit on other frames"
+            )

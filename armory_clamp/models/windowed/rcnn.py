@@ -58,7 +58,7 @@ class WindowedRCNN:
         None if `x` differs too widely from the clean frame.
         """
         window = self._window(x, wanted)
-        return window and Replay(self, window)
+        return Replay(self, window) if window else None
 
     def detect(self, x: Tensor) -> dict[str, Tensor] | None:
         """The model's detections in `x`. None as for `replay`."""
@@ -209,7 +209,8 @@ class Replay:
     def _compute(self, reads: Reads) -> None:
         if not self._outputs or reads != self._computed:
             tape, self._computed = self._rcnn.tape, reads
-            windows = tape.replay(self._window, reads)
+            with torch.set_grad_enabled(self._window.values.requires_grad):
+                windows = tape.replay(self._window, reads)
             self._outputs = list(map(FeatureMap, tape.clean_outputs, windows))
 
 

@@ -1,8 +1,7 @@
-"""Differentiable costs that keep a patch under a defense's thresholds, or fit to print."""
+"""Differentiable costs that keep a patch under the constraints' thresholds."""
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,25 +9,15 @@ from torch.nn import functional
 from armory_clamp.constraints import DCT, HSV, ColorAnomaly, Constraint, Texture
 from armory_clamp.constraints.dct import high_cosines
 from armory_clamp.constraints.pipeline import clamp
+from armory_clamp.defenses.view import to_levels
 
 _SAFE = 0.8  # the share of a threshold to stay under
-_INK, _PAPER, _MAX_CHROMA = 0.08, 0.92, 0.6
 
 
 def over_thresholds(constraints: Sequence[Constraint], region: Tensor) -> Tensor:
     """Zero for a 1x3xHxW picture in 0-1 that no constraint comes near to flagging."""
     costs = [_COSTS[type(c)](c, region) for c in constraints if type(c) in _COSTS]  # type: ignore[operator]
     return sum(costs, 0 * region.sum())
-
-
-def total_variation(patch: Tensor) -> Tensor:
-    return patch.diff(dim=-1).abs().mean() + patch.diff(dim=-2).abs().mean()
-
-
-def unprintable(patch: Tensor) -> Tensor:
-    """How far a 3xhxw patch lies outside a plain model of a printer's gamut."""
-    high, low = patch.amax(dim=0), patch.amin(dim=0)
-    return ((high - _PAPER).relu() + (_INK - low).relu() + (high - low - _MAX_CHROMA).relu()).mean()
 
 
 def dct_energy(region: Tensor, window: int) -> Tensor:
@@ -57,7 +46,7 @@ def _texture(constraint: Texture, region: Tensor) -> Tensor:
 def _hsv(constraint: HSV, region: Tensor) -> Tensor:
     """Saturation costs only in windows that have nearly enough hues."""
     nearly = {"min_saturation": 0, "min_hues": max(1, constraint.min_hues - 2)}
-    many_hues = torch.from_numpy(constraint.model_copy(update=nearly).flag(_levels(region), None))
+    many_hues = torch.from_numpy(constraint.model_copy(update=nearly).flag(to_levels(region), None))
     high, low = region.amax(dim=1), region.amin(dim=1)
     saturation = (high - low) / high.clamp(min=0.05) * 255
     means = functional.avg_pool2d(saturation, constraint.window, 1, constraint.window // 2)[0]
@@ -65,12 +54,8 @@ def _hsv(constraint: HSV, region: Tensor) -> Tensor:
 
 
 def _color(constraint: ColorAnomaly, region: Tensor) -> Tensor:
-    allowed, _ = clamp([constraint], _levels(region), None)
+    allowed, _ = clamp([constraint], to_levels(region), None)
     return (region[0].permute(1, 2, 0) - region.new_tensor(allowed) / 255).square().sum(2).mean()
-
-
-def _levels(region: Tensor) -> np.ndarray:
-    return (region.detach()[0] * 255).round().byte().permute(1, 2, 0).cpu().numpy().copy()
 
 
 _COSTS = {DCT: _dct, Texture: _texture, HSV: _hsv, ColorAnomaly: _color}

@@ -1,24 +1,22 @@
 """From a study's records, in any order, to its figures."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from armory_clamp.constraints import ColorAnomaly
-from armory_clamp.defenses import DistributionClamp
-from armory_clamp.evaluation.course import Courses
-from armory_clamp.evaluation.pixels import ALL, PixelsChanged, mean_changes
+from armory_clamp.classes import Classes
+from armory_clamp.constraints.pipeline import ALL
+from armory_clamp.evaluation.convergence import TraceSums
+from armory_clamp.evaluation.pixels import PixelsChanged, mean_changes
 from armory_clamp.evaluation.plan import Plan
+from armory_clamp.evaluation.progress import Place
 from armory_clamp.evaluation.records import Record
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Cell, DefenseSummary
 from armory_clamp.evaluation.verdict import Bootstrap, Verdict, judge, worst_attacks
 from armory_clamp.frame import Frame
 from armory_clamp.metrics import FrameScore, score_frame, summarise
-
-Place = tuple[str, str]  # a defense and an attack
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,30 +27,50 @@ class Outcome:
     patch_pixels: int
     pixels_changed: dict[str, PixelsChanged]
     certified: bool | None
+    alarm: float | None
 
 
-class StudyTally:
-    def __init__(self, plan: Plan, cells: list[Place]) -> None:
-        self.plan = plan
+class Aggregator:
+    """Keeps what the figures need of each record. `thresholds` holds each alarm's, by defense."""
+
+    def __init__(self, plan: Plan, cells: list[Place], classes: Classes) -> None:
+        self.plan, self.classes = plan, classes
+        self.thresholds: dict[str, float] = {}
         ordered = sorted(cells, key=lambda cell: plan.defense_names.index(cell[0]))
         self._outcomes: dict[Place, dict[int, Outcome]] = {cell: {} for cell in ordered}
-        self._courses: dict[Place, Courses] = defaultdict(Courses)
+        self._traces: dict[Place, TraceSums] = defaultdict(TraceSums)
         self._scenes: dict[int, str] = {}
         self._milliseconds: dict[str, list[float]] = defaultdict(list)
         self._training_pixels: dict[str, list[float]] = defaultdict(list)
 
     def add(self, index: int, frame: Frame, defense: str, attack: str, record: Record) -> None:
-        score = score_frame(frame.objects, record.detections(), frame.crowds)
-        outcome = Outcome(score, record.patch_pixels, record.pixels_changed, record.certified)
+        score = score_frame(
+            frame.objects, record.detections(self.classes), frame.crowds, self.plan.coco_ap
+        )
+        outcome = Outcome(
+            score, record.patch_pixels, record.pixels_changed, record.certified, record.alarm
+        )
         self._outcomes[defense, attack][index] = outcome
         self._scenes[index] = frame.scene or frame.name
         self._milliseconds[defense].append(record.defense_ms)
         if record.trace:
-            self._courses[defense, attack].add(record.trace)
+            self._traces[defense, attack].add(record.trace)
 
     def add_training(self, defense: str, record: Record) -> None:
         if changed := record.pixels_changed.get(ALL):
             self._training_pixels[defense].append(changed.inside_patch + changed.outside_patch)
+
+    def choose_thresholds(self, defenses: Sequence[str]) -> None:
+        """For each alarm, the lowest that keeps the false-alarm rate on the clean frames."""
+        for name in defenses:
+            scores = [each.alarm for each in self._sorted((name, CLEAN)) if each.alarm is not None]
+            if scores:
+                allowed = int(self.plan.false_alarm_rate * len(scores))
+                self.thresholds[name] = sorted(scores, reverse=True)[allowed]
+
+    def is_finished(self, index: int) -> bool:
+        """Whether every record of this frame is in."""
+        return all(index in outcomes for outcomes in self._outcomes.values())
 
     def frames_finished(self) -> int:
         return len(set.intersection(*map(set, self._outcomes.values())))
@@ -84,22 +102,26 @@ class StudyTally:
         for (defense, threat), names in groups.items():
             if defense not in (self.plan.defenses or [NONE]) and blind.issuperset(names):
                 continue  # it only happened to get these, and they would make it look robust
-            courses = {name: cells[defense, name].course for name in names}
-            verdicts.append(
-                judge(
-                    defense,
-                    threat,
-                    {name: self._scores((defense, name)) for name in names},
-                    [drawn[defense, name] for name in names],
-                    bootstrap,
-                    [name for name, c in courses.items() if c and c.converged is False],
-                )
-            )
+            own = [cells[defense, name] for name in names]
+            scores = {name: self._uncaught((defense, name)) for name in names}
+            maps = [drawn[defense, name] for name in names]
+            if defense in self.thresholds:
+                maps = list(map(bootstrap.maps, scores.values()))
+            gaining = [c.attack for c in own if c.course and c.course.converged is False]
+            verdict = judge(defense, threat, scores, maps, bootstrap, gaining, self.classes)
+            rates = [cell.alarm_rate for cell in own if cell.alarm_rate is not None]
+            # If no patch at these sites can matter in any frame, what was measured is also proven.
+            is_proven = all(cell.certified == 1 for cell in own)
+            more = {
+                "detection_rate": min(rates, default=None),
+                "certified_map": verdict.metrics.map if is_proven else None,
+            }
+            verdicts.append(verdict.model_copy(update=more))
         return list(cells.values()), verdicts
 
     def worst_frames(self, verdict: Verdict) -> list[tuple[int, str, float]]:
         """Each frame's index, its worst attack and the damage that added, the most first."""
-        scores = {name: self._scores((verdict.defense, name)) for name in verdict.attacks}
+        scores = {name: self._uncaught((verdict.defense, name)) for name in verdict.attacks}
         clean = self._scores((verdict.defense, CLEAN))
         frames = [
             (index, attack, scores[attack][index].damage - clean[index].damage)
@@ -107,20 +129,30 @@ class StudyTally:
         ]
         return sorted(frames, key=lambda frame: -frame[2])
 
-    def defenses(self, built: Mapping[str, Any], ids: Mapping[str, str]) -> list[DefenseSummary]:
-        summaries = []
-        for name in self.plan.defense_names:
-            times, training = self._milliseconds[name], self._training_pixels[name]
-            summaries.append(
-                DefenseSummary(
-                    name=name,
-                    sha256=ids[name],
-                    milliseconds=float(np.median(times)) if times and name != NONE else None,
-                    valid_bins=_valid_bins(built.get(name)),
-                    training_pixels=float(np.mean(training)) if training else None,
-                )
-            )
-        return summaries
+    def completed(self, defense: DefenseSummary) -> DefenseSummary:
+        """With what the records tell of the defense."""
+        name = defense.name
+        times, training = self._milliseconds[name], self._training_pixels[name]
+        measured = {
+            "milliseconds": float(np.median(times)) if times and name != NONE else None,
+            "training_pixels": float(np.mean(training)) if training else None,
+            "alarm_threshold": self.thresholds.get(name),
+            "false_alarm_rate": self.plan.false_alarm_rate if name in self.thresholds else None,
+        }
+        return defense.model_copy(update=measured)
+
+    def _alarms(self, place: Place) -> list[bool]:
+        """Whether the alarm rang in each frame. It is empty for a defense without one."""
+        if (threshold := self.thresholds.get(place[0])) is None:
+            return []
+        return [each.alarm is not None and each.alarm > threshold for each in self._sorted(place)]
+
+    def _uncaught(self, place: Place) -> list[FrameScore]:
+        """The frames' scores, with the clean frame's wherever an alarm caught the attack."""
+        scores, clean = self._scores(place), self._scores((place[0], CLEAN))
+        for index in np.flatnonzero(self._alarms(place)):
+            scores[index] = clean[index]
+        return scores
 
     def _sorted(self, place: Place) -> list[Outcome]:
         return [outcome for _, outcome in sorted(self._outcomes[place].items())]
@@ -136,14 +168,10 @@ class StudyTally:
             defense=place[0],
             attack=place[1],
             frames=len(outcomes),
-            metrics=summarise(scores),
+            alarm_rate=float(np.mean(rang)) if (rang := self._alarms(place)) else None,
+            metrics=summarise(scores, self.classes),
             damage=float(np.mean([score.damage for score in scores])),
             patch_pixels=float(np.mean([outcome.patch_pixels for outcome in outcomes])),
             pixels_changed=mean_changes([outcome.pixels_changed for outcome in outcomes]),
-            course=self._courses[place].mean() if place in self._courses else None,
+            course=self._traces[place].mean() if place in self._traces else None,
         )
-
-
-def _valid_bins(defense: Any) -> int | None:
-    constraints = defense.profile.constraints if isinstance(defense, DistributionClamp) else ()
-    return next((int(c.valid.sum()) for c in constraints if isinstance(c, ColorAnomaly)), None)

@@ -1,4 +1,4 @@
-"""What a patch may look like: how it starts, which way it may move, and what it is held to."""
+"""Parameterisations of a patch: how it starts, which way it may move, and what it is held to."""
 
 from collections.abc import Sequence
 
@@ -14,26 +14,31 @@ from armory_clamp.constraints import HSV, ColorAnomaly, Constraint
 from armory_clamp.constraints.pipeline import clamp
 
 
-class Form:
-    """Any 3xhxw picture in 0-1. Other forms restrict this one."""
+class Parameterisation:
+    """Any 3xhxw picture in 0-1. A subclass restricts that."""
 
     def start(self, noise: Tensor) -> Tensor:
+        """The first parameters, from 3xhxw uniform noise."""
         return self.project(noise)
 
     def picture(self, parameters: Tensor) -> Tensor:
+        """The 3xhxw patch, differentiable in the parameters."""
         return parameters
 
     def without_decoy(self, picture: Tensor) -> Tensor:
+        """The part of the patch that should pass the defense unnoticed."""
         return picture
 
     def direction(self, gradient: Tensor) -> Tensor:
+        """The gradient, restricted to the ways in which the parameters may move."""
         return gradient
 
     def project(self, patch: Tensor) -> Tensor:
+        """The nearest parameters that are allowed."""
         return patch.clamp(0, 1)
 
 
-class WhiteCross(Form):
+class WhiteCross(Parameterisation):
     """A fixed white cross, and around it either colour or grey."""
 
     def __init__(self, cross: Tensor, grey: bool) -> None:
@@ -47,7 +52,7 @@ class WhiteCross(Form):
         return torch.where(self.cross, 1.0, patch.clamp(0, 1))
 
 
-class Clamped(Form):
+class Clamped(Parameterisation):
     """A cross of one learnt colour, and only colours that the colour constraints let through."""
 
     def __init__(self, cross: Tensor, constraints: Sequence[Constraint]) -> None:
@@ -87,10 +92,10 @@ def centre_cross(renderer: Renderer, width: int) -> Tensor:
         normal = np.array([start[1] - end[1], end[0] - start[0]])
         offset = ((landed - start) @ normal / abs(normal).sum()).round(3)
         cross |= (offset >= -width / 2) & (offset < width / 2)
-    return torch.from_numpy(cross).to(renderer.frame.device)
+    return torch.from_numpy(cross).to(renderer.device)
 
 
-class Look(Settings):
+class Appearance(Settings):
     """`docs/attacks.md` explains each setting."""
 
     grey: bool = False
@@ -102,29 +107,33 @@ class Look(Settings):
     decoy: NonNegativeInt = 0
 
 
-class Shaped(Form):
+class Shaped(Parameterisation):
     """A coarse, perhaps grey or pale, grid of colours, with fixed parts drawn over it.
 
     Its last channel may be depth, from 0 (as near as allowed) to 1 (as far).
     """
 
-    def __init__(self, shape: tuple[int, int], look: Look, depth: bool = False) -> None:
-        self.shape, self.look, self.depth = shape, look, depth
+    def __init__(self, shape: tuple[int, int], appearance: Appearance, depth: bool = False) -> None:
+        self.shape, self.appearance, self.depth = shape, appearance, depth
         y, x = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
-        self._gaps = (y % look.gap_every < look.gap) | (x % look.gap_every < look.gap)
-        self._decoy, self._chequers = (y < look.decoy) & (x < look.decoy), (x + y) % 2
+        self._gaps = (y % appearance.gap_every < appearance.gap) | (
+            x % appearance.gap_every < appearance.gap
+        )
+        self._decoy, self._chequers = (y < appearance.decoy) & (x < appearance.decoy), (x + y) % 2
 
     def start(self, noise: Tensor) -> Tensor:
-        height, width = (max(1, round(side / self.look.resolution)) for side in self.shape)
+        height, width = (max(1, round(side / self.appearance.resolution)) for side in self.shape)
         noise = noise[:, :height, :width]
-        colours = 0.5 + (noise[: 1 if self.look.grey else 3] - 0.5) * self.look.start_contrast
+        colours = (
+            0.5 + (noise[: 1 if self.appearance.grey else 3] - 0.5) * self.appearance.start_contrast
+        )
         # Depth starts as rough as it may be, since most defenses give it no gradient.
         return self.project(torch.cat([colours, noise[2:].flip(1).round()][: 1 + self.depth]))
 
     def picture(self, parameters: Tensor) -> Tensor:
         colours = parameters[: len(parameters) - self.depth].expand(3, -1, -1)
         colours = functional.interpolate(colours[None], self.shape, mode="bilinear")[0]
-        colours = 0.5 + (colours - 0.5) * self.look.contrast
+        colours = 0.5 + (colours - 0.5) * self.appearance.contrast
         colours = torch.where(self._gaps.to(colours.device), 0.5, colours)
         colours = torch.where(self._decoy.to(colours.device), self._chequers.to(colours), colours)
         if not self.depth:
@@ -135,7 +144,7 @@ class Shaped(Form):
         return torch.where(self._decoy.to(picture.device), 0.5, picture)
 
 
-class Given(Form):
+class Given(Parameterisation):
     """Pictures as they are, the next one at each start."""
 
     def __init__(self, pictures: Sequence[Tensor]) -> None:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
-from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
 from armory_clamp._support.settings import Settings, parse
@@ -20,22 +19,20 @@ from armory_clamp.constraints import (
     Constraint,
     Surface,
 )
-from armory_clamp.constraints.arrays import clamp_batch, split_frame
+from armory_clamp.constraints.arrays import clamp_batch
 from armory_clamp.constraints.calibration.calibrate import Preset
 from armory_clamp.constraints.calibration.selection import Choice, FitOn, select_profile
-from armory_clamp.constraints.pipeline import Replacement, pull_back
+from armory_clamp.constraints.calibration.suitability import (
+    refuse_if_fitted_on,
+    suitability_warnings,
+)
+from armory_clamp.constraints.pipeline import ALL, Replacement, changed_pixels, pull_back
 from armory_clamp.constraints.profile import Profile
-from armory_clamp.depth import ChannelEncoding
-from armory_clamp.frame import Detections
-from armory_clamp.models.defended import with_defenses
-
-__all__ = [
-    "ColorAnomalyConstraint",
-    "DCTConstraint",
-    "DistributionClamp",
-    "HSVConstraint",
-    "defend",
-]
+from armory_clamp.defenses.base import Defense
+from armory_clamp.defenses.evasion import over_thresholds
+from armory_clamp.defenses.view import View
+from armory_clamp.depth import ChannelEncoding, Depth
+from armory_clamp.frame import Detections, Frame
 
 
 class Options(Settings):
@@ -53,27 +50,29 @@ class _Bpda(torch.autograd.Function):
     """The true defense forward, and backward whatever `Options.backward` asks for."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, defense: "DistributionClamp") -> Tensor:
-        defended, replacements = defense.explain(x.detach().permute(0, 2, 3, 1).cpu().numpy())
+    def forward(
+        context: Any, x: Tensor, defense: "DistributionClamp", depth: Depth | None
+    ) -> Tensor:
+        defended, replacements = defense.explain(_channels_last(x), depth)
         context.replaced, context.how = replacements, defense.options.backward
         return torch.from_numpy(defended).permute(0, 3, 1, 2).to(x.device)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         smoothed = any(each.field for frame in context.replaced for each in frame)
         if context.how == "identity" or (context.how == "exact" and not smoothed):
-            return gradients[0], None
-        frames = gradients[0].detach().permute(0, 2, 3, 1).cpu().numpy().copy()
+            return gradients[0], None, None
+        frames = _channels_last(gradients[0]).copy()
         for gradient, replacements in zip(frames, context.replaced, strict=True):
             if context.how == "exact":
                 pull_back(replacements, gradient)
             else:
                 for replacement in replacements:
                     gradient[replacement.mask, :3] = 0
-        return torch.from_numpy(frames).permute(0, 3, 1, 2).to(gradients[0].device), None
+        return torch.from_numpy(frames).permute(0, 3, 1, 2).to(gradients[0].device), None, None
 
 
-class DistributionClamp(PreprocessorPyTorch):
+class DistributionClamp(Defense, PreprocessorPyTorch):
     """Runs constraints in order on frames of 3 (RGB) or 6 (RGB, depth) channels in 0-1.
 
     profile: a `Profile` or the path of one.
@@ -84,6 +83,7 @@ class DistributionClamp(PreprocessorPyTorch):
     """
 
     params: ClassVar[list[str]] = ["backward", "depth_encoding"]
+    is_deterministic = keeps_gradients_local = True
 
     def __init__(
         self,
@@ -102,6 +102,7 @@ class DistributionClamp(PreprocessorPyTorch):
             **self.options.model_dump(include={"apply_fit", "apply_predict", "device_type"}),
         )
         self.profile = select_profile(profile, fit_on, constraints, owner, self.options.preset)
+        self.reads_depth = any(each.reads_depth for each in self.constraints)
 
     def __call__(self, x: np.ndarray, y: Any = None) -> tuple[np.ndarray, Any]:
         """Defend an NxHxWxC batch. NxCxHxW works too, unless W is 3 or 6."""
@@ -111,45 +112,76 @@ class DistributionClamp(PreprocessorPyTorch):
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         """Defend an NxCxHxW batch, as estimators pass it, with the BPDA gradient attached."""
-        return _Bpda.apply(x, self), y
+        return _Bpda.apply(x, self, None), y
 
-    def explain(self, x: np.ndarray) -> tuple[np.ndarray, list[list[Replacement]]]:
-        """Defend an NxHxWxC batch, and say what each constraint replaced in each frame."""
-        return clamp_batch(self.profile.constraints, np.asarray(x), self.options.depth_encoding)
+    def explain(
+        self, x: np.ndarray, depth: Depth | None = None
+    ) -> tuple[np.ndarray, list[list[Replacement]]]:
+        """Defend an NxHxWxC batch, and say what each constraint replaced in each frame.
 
-    def certified(self, x: np.ndarray) -> np.ndarray | None:
+        `depth` goes with frames of three channels.
+        """
+        return clamp_batch(self.constraints, np.asarray(x), self.options.depth_encoding, depth)
+
+    def certified(self, x: np.ndarray, depth: Depth | None = None) -> np.ndarray | None:
         """NxHxW bool: RGB that provably has no effect. None unless a strict fill runs first."""
-        first = self.profile.constraints[0]
+        first = self.constraints[0]
         if not (isinstance(first, Surface) and first.strict):
             return None
-        frames = clamp_batch([first], x, self.options.depth_encoding)[1]
+        frames = clamp_batch([first], x, self.options.depth_encoding, depth)[1]
         return np.array([filled.mask for (filled,) in frames], bool).reshape(x.shape[:3])
 
     @property
-    def checks_boxes(self) -> bool:
-        return any(isinstance(c, Boxes) for c in self.profile.constraints)
+    def constraints(self) -> Sequence[Constraint]:
+        return self.profile.constraints
 
-    def plausible(self, frame: np.ndarray, found: Detections, our_labels: bool) -> Detections:
-        """The detections that the box constraint keeps, in an undefended HxWxC frame in 0-1."""
-        if frame.shape[2] < 6 or not self.checks_boxes:
-            return found
-        _, depth = split_frame(np.ascontiguousarray(frame), "x", self.options.depth_encoding)
-        assert depth
-        for constraint in self.profile.constraints:
-            if isinstance(constraint, Boxes):
-                kept = constraint.keeps(
-                    found["boxes"], found["labels"] if our_labels else None, depth
-                )
-                found = {key: values[kept] for key, values in found.items()}
+    def pixels(self, view: View) -> Tensor:
+        return _Bpda.apply(view.rgb, self, self._depth(view))
+
+    def boxes(self, found: Detections, view: View) -> Detections:
+        for constraint in self.constraints:
+            if isinstance(constraint, Boxes) and (depth := self._depth(view)):
+                found = found[constraint.keeps(found.boxes, found.names.tolist(), depth)]
         return found
 
+    def penalty(self, region: Tensor) -> Tensor:
+        return over_thresholds(self.constraints, region)
+
+    def certified_mask(self, view: View) -> np.ndarray | None:
+        masks = self.certified(_channels_last(view.rgb), self._depth(view))
+        return None if masks is None else masks[0]
+
+    def changes(self, view: View) -> dict[str, np.ndarray]:
+        (replaced,) = self.explain(_channels_last(view.rgb), self._depth(view))[1]
+        groups = {
+            one.kind: [each for each in replaced if each.kind == one.kind] for one in replaced
+        }
+        return {kind: changed_pixels(group) for kind, group in (groups | {ALL: replaced}).items()}
+
+    def for_frame(self, footprint: np.ndarray) -> Self:
+        return self  # it keeps no state
+
+    def check_frame(self, frame: Frame) -> None:
+        refuse_if_fitted_on(self.profile, frame)
+
+    def warnings(self, frames: Sequence[Frame]) -> list[str]:
+        return suitability_warnings(self.profile, frames)
+
+    def _depth(self, view: View) -> Depth | None:
+        depth, encoding = view.depth, self.options.depth_encoding
+        if depth and not view.known_depth and encoding != "auto":
+            return Depth.of(depth.values, encoding)
+        return depth
+
     def estimate_gradient(self, x: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        """The gradient at `x`, from that at the defended batch. Both have the same layout."""
         if _channels_first(x):
             return super().estimate_gradient(x, grad)
         first = (array.transpose(0, 3, 1, 2) for array in (x, grad))
         return super().estimate_gradient(*first).transpose(0, 2, 3, 1)
 
     def set_params(self, **options: Any) -> None:
+        """Change some `Options`."""
         self.options = parse(Options, self.options.model_dump() | options, type(self).__name__)
         self._apply_fit, self._apply_predict = self.options.apply_fit, self.options.apply_predict
 
@@ -190,25 +222,9 @@ class ColorAnomalyConstraint(_OneConstraint):
     constraint = ColorAnomaly
 
 
-def defend(
-    estimator: BaseEstimator, profile: Profile | str | Path, **options: Any
-) -> BaseEstimator:
-    """An estimator that shares `estimator`'s model, and applies the whole of `profile`.
-
-    That includes the box constraint, which a preprocessor alone cannot apply.
-    """
-    defenses = [*(estimator.preprocessing_defences or ()), DistributionClamp(profile, **options)]
-    return with_defenses(estimator, defenses)
-
-
-def active_clamps(estimator: BaseEstimator) -> list[DistributionClamp]:
-    defenses = estimator.preprocessing_defences or ()
-    return [d for d in defenses if isinstance(d, DistributionClamp) and d.apply_predict]
-
-
-def active_constraints(estimator: BaseEstimator) -> list[Constraint]:
-    return [c for clamp in active_clamps(estimator) for c in clamp.profile.constraints]
-
-
 def _channels_first(x: np.ndarray) -> bool:
     return np.ndim(x) == 4 and np.shape(x)[3] not in (3, 6) and np.shape(x)[1] in (3, 6)
+
+
+def _channels_last(x: Tensor) -> np.ndarray:
+    return x.detach().permute(0, 2, 3, 1).cpu().numpy()

@@ -1,0 +1,1 @@
+"""Running the engine and presenting its results: what Python and both commands share."""

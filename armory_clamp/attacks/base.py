@@ -1,0 +1,84 @@
+"""What the engine needs of an attack, ours or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, Self
+
+import numpy as np
+import torch
+
+from armory_clamp.attacks.trace import Trace
+from armory_clamp.defenses.defended import Defended
+from armory_clamp.frame import Frame, Objects
+
+Access = Literal["white", "transfer", "black"]
+
+_FRAMES_AT_ONCE_ON_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a study allows every attack.
+
+    steps: for an attack that sets no number of its own.
+    one_step: only try the set-up, as `--check` does.
+    moves_depth: the threat model lets it move depth.
+    """
+
+    steps: int | None = None
+    one_step: bool = False
+    moves_depth: bool = False
+
+
+class Attack(Protocol):
+    """Makes a patch for a frame, at the frame's site."""
+
+    @property
+    def access(self) -> Access:
+        """Whose gradients it uses: the defended detector's, the bare one's, or none."""
+
+    @property
+    def steps(self) -> int | None:
+        """How many steps it takes, if known."""
+
+    @property
+    def ignores_defenses(self) -> bool:
+        """Whether the patch is the same under every defense, so that a study can share it."""
+
+    @property
+    def moves_depth(self) -> bool:
+        """Whether its settings ask it to move depth."""
+
+    @property
+    def batch_size(self) -> int | None:
+        """How many frames it wants attacked at once, if it says."""
+
+    @property
+    def fitting_frames(self) -> int:
+        """How many frames `fit_patch` wants. It is 0 unless one patch serves all frames."""
+
+    def within(self, budget: Budget) -> Self:
+        """A copy that keeps to `budget`, and holds no estimator."""
+
+    def fit_patch(
+        self, frames: Sequence[Frame], detector: Defended, targets: Sequence[Objects | None]
+    ) -> tuple[np.ndarray, Trace]:
+        """One hxwx3 uint8 patch for all frames, if `fitting_frames` is not 0."""
+
+    def perturb(
+        self,
+        frame: Frame,
+        detector: Defended,
+        target: Objects | None,
+        patch: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, Trace | None]:
+        """The attacked frame's `levels`.
+
+        target: the true objects or, for a targeted attack, those that it should make appear.
+        patch: what `fit_patch` made.
+        """
+
+
+def frames_at_once(batch_size: int | None, device: torch.device) -> int:
+    """How many frames to attack side by side: `batch_size`, or what suits the device."""
+    return batch_size or (_FRAMES_AT_ONCE_ON_A_GPU if device.type == "cuda" else 1)

@@ -1,0 +1,1 @@
+"""Published defenses. `armory_clamp.baselines` is their public name."""
