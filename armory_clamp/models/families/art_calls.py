@@ -69,10 +69,10 @@ class EstimatorDetector(Detector):
         return named_only(found) if self.has_names else found
 
     def candidates(self, x: Tensor) -> Candidates:
-        return (self.network or super()).candidates(x)
+        return self.network.candidates(x) if self.network else super().candidates(x)
 
     def candidates_near(self, x: Tensor, boxes: Tensor, count: int) -> Candidates:
-        return (self.network or super()).candidates_near(x, boxes, count)
+        return self.network.candidates_near(x, boxes, count) if self.network else self.candidates(x)
 
     def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
         if self.network and self.network.has_training_loss:

@@ -25,6 +25,7 @@ class _Architecture(NamedTuple):
     processor: str  # for a model that comes without one
     multiple: int = 1  # what the sides of its input must divide by
     masks_padding: bool = True  # if so, its boxes are shares of the picture, not of the canvas
+    adds_hooks: bool = False  # to itself, when it runs
 
 
 _REAL_TIME = _Architecture("RTDetrImageProcessor", 32, masks_padding=False)
@@ -35,8 +36,8 @@ _ARCHITECTURES = {
     "deformable_detr": _Architecture("DeformableDetrImageProcessor"),
     "deimv2": _REAL_TIME,
     "detr": _Architecture("DetrImageProcessor"),
-    "lw_detr": _Architecture("DeformableDetrImageProcessor"),
-    "rf_detr": _Architecture("RfDetrImageProcessor"),
+    "lw_detr": _Architecture("DeformableDetrImageProcessor", 64, adds_hooks=True),
+    "rf_detr": _Architecture("RfDetrImageProcessor", adds_hooks=True),
     "rt_detr": _REAL_TIME,
     "rt_detr_v2": _REAL_TIME,
     "table-transformer": _Architecture("DetrImageProcessor"),
@@ -58,8 +59,8 @@ class Detr(Detector):
         self, model: Any, processor: Any, classes: Names | None = None, resize: bool = True
     ) -> None:
         self.architecture = _architecture(model.config)
-        self.model, self.processor = private_copy(model).float(), private_copy(processor)
-        self.resize = resize
+        self.model: Any = _without_hooks(private_copy(model).float())
+        self.processor, self.resize = private_copy(processor), resize
         own = model.config.id2label
         self.has_names = classes is not None or own.get(0) != "LABEL_0"
         self.classes = head_classes(classes or (own if self.has_names else None), len(own))
@@ -113,7 +114,8 @@ class Detr(Detector):
             x = (x - mean) / deviation
         if self.architecture.masks_padding:
             inputs["pixel_mask"] = resize.pad(torch.ones_like(x[:, 0]), 0).long()
-        return self.model(resize.pad(x, 0), **inputs)
+        model = private_copy(self.model) if self.architecture.adds_hooks else self.model
+        return model(resize.pad(x, 0), **inputs)
 
 
 class _ModelSettings(Settings):
@@ -167,10 +169,17 @@ def hub_classes(model: str) -> list[str]:
 
 
 def _architecture(config: Any) -> _Architecture:
-    if config.model_type not in _ARCHITECTURES:
-        known = ", ".join(_ARCHITECTURES)
-        raise InputError(f"detector: a {config.model_type!r} model is none of {known}")
-    return _ARCHITECTURES[config.model_type]
+    return _ARCHITECTURES.get(config.model_type, _ARCHITECTURES["detr"])
+
+
+def _without_hooks(model: nn.Module) -> nn.Module:
+    """Take out the hooks that `transformers` adds to record layers, which cannot be pickled."""
+    for part in model.modules():
+        vars(part).pop("_output_capturing_hooks_installed", None)
+        for key, hook in list(part._forward_hooks.items()):
+            if getattr(hook, "__module__", "").startswith("transformers."):
+                del part._forward_hooks[key]
+    return model
 
 
 def _from_hub(loader: str, model: str, revision: str = "main") -> Any:

@@ -1,7 +1,7 @@
 """Fitting a frame into a network's input, and mapping boxes between the two."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 from torch.nn import functional
@@ -29,11 +29,11 @@ class Resize:
         top, left = ((outer - inner) // 2 for inner, outer in zip(scaled, canvas, strict=True))
         return cls(frame, scaled, canvas, (top, left))
 
-    def scale(self, x: Tensor, **options: Any) -> Tensor:
-        """A 1xCxHxW frame at the scaled size. `options` go to torch's bilinear `interpolate`."""
+    def scale(self, x: Tensor, mode: str = "bilinear", antialias: bool = False) -> Tensor:
+        """A 1xCxHxW frame at the scaled size. The options are those of torch's `interpolate`."""
         if self.scaled == self.frame:
             return x
-        return functional.interpolate(x, self.scaled, **{"mode": "bilinear"} | options)
+        return functional.interpolate(x, self.scaled, mode=mode, antialias=antialias)
 
     def pad(self, scaled: Tensor, fill: float) -> Tensor:
         """The scaled frame on a canvas of the value `fill`."""

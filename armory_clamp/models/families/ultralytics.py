@@ -62,7 +62,7 @@ class UltralyticsYolo(Detector):
                 f"detector: an Ultralytics model with a {type(head).__name__} head is not "
                 "supported; use a detection, segmentation or pose model for RGB"
             )
-        self.model = private_copy(_without_training_state(model)).float()
+        self.model: Any = private_copy(_without_training_state(model)).float()
         self.uses_nms = _keep_one_head(self.model.model[-1], settings.nms)
         self.min_score, self.nms_iou = settings.min_score, settings.nms_iou
         self.stride = max(32, int(model.stride.max()))
@@ -170,7 +170,7 @@ def _names_ultralytics(weights: Path) -> bool:
     return any(name.startswith("ultralytics.") for name in names)
 
 
-def _without_training_state(model: nn.Module) -> nn.Module:
+def _without_training_state(model: Any) -> Any:
     """Without the loss, which may not copy, or the paths, which should not change a hash."""
     bare = copy.copy(model)
     for name in ("criterion", "args", "pt_path", "yaml"):
