@@ -15,6 +15,8 @@ BENCHMARKS = [
     "damage",
     "detector",
     "clean_cost",
+    "coco128",
+    "annotations",
 ]
 
 parser = argparse.ArgumentParser(description="Measure both sides of each ratio in one run.")

@@ -5,8 +5,9 @@ import numpy as np
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.evaluation.verdict import Bootstrap
-from armory_clamp.metrics import score_frame, summarise
+from armory_clamp.metrics import summarise
 from armory_clamp.models.bundled import bundled_detector
+from tests.helpers import score_frame
 
 
 def run(data):

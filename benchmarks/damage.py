@@ -9,9 +9,10 @@ from armory.art_experimental.attacks.carla_obj_det_patch import CARLADapricotPat
 from armory_clamp.attacks import RobustDPatch
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
-from armory_clamp.metrics import score_frame, summarise
+from armory_clamp.metrics import summarise
 from armory_clamp.models.bundled import bundled_detector
 from benchmarks.timing import timed
+from tests.helpers import score_frame
 
 EVERY = 6  # Armory takes minutes per frame
 

@@ -1,8 +1,9 @@
 """clean accuracy of the bundled detector"""
 
 from armory_clamp.datasets import FrameFolder, SyntheticStreets
-from armory_clamp.metrics import score_frame, summarise
+from armory_clamp.metrics import summarise
 from armory_clamp.models.bundled import bundled_detector
+from tests.helpers import score_frame
 
 
 def run(data):

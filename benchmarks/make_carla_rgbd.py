@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from armory_clamp._support.files import read_rgb, write_atomically
-from armory_clamp.frame import CLASSES
+from armory_clamp.classes import CARLA, find_label
 
 SPLIT_OF_REMAINDER = {0: "eval", 1: "calibration", 2: "eval"}
 VIEWS = {"left": np.s_[100:700, :800], "right": np.s_[100:700, 800:]}
@@ -29,7 +29,7 @@ def objects(instances):
 
 def make(clone, output):
     source = clone / "Docs/CARLARainDataset"
-    categories = [{"id": label, "name": name} for name, label in CLASSES.items()]
+    categories = [{"id": label, "name": name} for label, name in CARLA.items()]
     cocos = {
         split: {"images": [], "annotations": [], "categories": categories}
         for split in SPLIT_OF_REMAINDER.values()
@@ -55,7 +55,11 @@ def make(clone, output):
             for kind, mask in objects(instances[view]):
                 if mask.sum() >= MIN_PIXELS:
                     box = cv2.boundingRect(mask.view(np.uint8))
-                    entry = {"image_id": image_id, "category_id": CLASSES[kind], "bbox": box}
+                    entry = {
+                        "image_id": image_id,
+                        "category_id": find_label(kind, CARLA),
+                        "bbox": box,
+                    }
                     annotations.append({"id": len(annotations) + 1} | entry)
     for split, coco in cocos.items():
         write_atomically(output / split / "annotations.json", json.dumps(coco).encode())

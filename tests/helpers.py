@@ -1,9 +1,14 @@
+import copy
 import json
 import re
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from armory_clamp import metrics
+from armory_clamp.classes import CARLA
+from armory_clamp.frame import Detections
 
 
 def examples(page, language):
@@ -53,3 +58,16 @@ def write_coco(folder, frames, depth=True):
             coco["annotations"].append({"image_id": index, "category_id": label, "bbox": bbox})
     (folder / "annotations.json").write_text(json.dumps(coco))
     return coco
+
+
+def score_frame(objects, found, crowds=None, **options):
+    """For detections as an estimator's `predict` gives them."""
+    return metrics.score_frame(objects, Detections.of(found, CARLA), crowds, **options)
+
+
+def with_defenses(estimator, defenses):
+    """A twin of an ART estimator, with these preprocessors attached as Armory attaches them."""
+    twin = copy.copy(estimator)
+    twin.preprocessing_operations = []  # ART refills this list in place
+    twin.set_params(preprocessing_defences=list(defenses) or None)
+    return twin

@@ -5,10 +5,8 @@ from art.defences import preprocessor as art
 
 from armory_clamp import baselines
 from armory_clamp.attacks import ComposedPatch
-from armory_clamp.metrics import score_frame
-from armory_clamp.models.defended import with_defenses
-from armory_clamp.models.victim import Victim
-from tests.helpers import square, with_noise
+from armory_clamp.defenses import defend
+from tests.helpers import score_frame, square, with_defenses, with_noise
 
 
 @pytest.mark.parametrize(
@@ -35,11 +33,10 @@ def test_gradient_smoothing_darkens_noise_and_leaves_flat_colour():
 
 
 def test_detections_in_a_moved_picture_are_mapped_back(detector, small_street):
-    defended = with_defenses(detector, [baselines.RandomResizeAndPad(0.3)])
-    x = torch.from_numpy(small_street.as_input()).permute(2, 0, 1)[None]
-    victim = Victim(defended, x, np.random.default_rng(0))
-    clean = score_frame(small_street.objects, detector.predict(small_street.as_input()[None])[0])
-    first, second = (victim.detect(x, sample) for sample in range(2))
+    defended, x = defend(detector, baselines.RandomResizeAndPad(0.3)), small_street.as_input()[None]
+    clean = score_frame(small_street.objects, detector.predict(x)[0])
+    torch.manual_seed(0)
+    first, second = (defended.predict(x)[0] for _ in range(2))
     assert not np.array_equal(first["scores"], second["scores"])
     for found in (first, second):
         assert score_frame(small_street.objects, found).found.sum() >= clean.found.sum() / 2 > 1

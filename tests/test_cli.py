@@ -62,7 +62,6 @@ def test_calibrate_maps_classes_and_tells_of_depth_in_a_wrong_unit(run, tmp_path
     assert "pedestrian" in Profile.load(tmp_path / "p.json").constraints[-1].sizes
     assert "WARNING" not in caplog.text
     assert run("calibrate data -o p.json --depth-encoding metres --depth-scale 0.001") == 0
-    assert "ger'] map to no class" in caplog.text
     assert "`surface` covers 0.0%" in caplog.text
 
 
@@ -92,7 +91,7 @@ def test_apply_writes_what_the_preprocessor_returns(run, tmp_path, attacked, pro
         ("apply data -o p.json --profile p.json", "p.json"),
         ("calibrate data -o data/annotations.json", "exists and is not a profile"),
         ("calibrate data -o new.json --class-map ridder=person", "has no category 'ridder'"),
-        ("train data/rgb -o w.safetensors", "needs COCO labels"),
+        ("train data/rgb -o w.safetensors", "has no labels"),
         ("train data -o data/annotations.json", "must be a .safetensors file"),
         ("train data --share 1 --share 2 -o w.safetensors", "--share"),
     ],

@@ -16,7 +16,7 @@ from armory_clamp.attacks.catalogue import DEFAULT_ATTACKS
 from armory_clamp.datasets.base import Source
 from armory_clamp.datasets.selection import as_selection, load_data, open_for_fitting
 from armory_clamp.defenses.adapt import as_defended, load_defended
-from armory_clamp.evaluation.parts import takes_frames
+from armory_clamp.evaluation.parts import needs_fitting_frames
 from armory_clamp.evaluation.plan import Plan, by_name
 from armory_clamp.evaluation.precheck import check_detector
 from armory_clamp.evaluation.records import RecordStore
@@ -84,7 +84,7 @@ def audit(
     frames = load_data(data) if isinstance(data, str | Path) else as_selection(data)
     loaded = as_defended(load_detector(detector))
     training = _sources(fit_on)
-    if not training and any(takes_frames(entry) for entry in plan.defenses.values() if entry):
+    if not training and needs_fitting_frames(plan):
         frames, held_out = frames.for_fitting()
         training = [held_out]
     if precheck:

@@ -84,7 +84,7 @@ class AuditResult:
             | {"loss": ", ".join(cell.course.loss_names) if cell.course else None}
             | cell.metrics.model_dump(exclude={"ap_per_class"})
             | dict(zip(("map_low", "map_high"), cell.interval or (None, None), strict=True))
-            | cell.model_dump(include={"frames", "damage", "alarm_rate"})
+            | cell.model_dump(include={"frames", "damage", "success_rate", "alarm_rate"})
             | {f"ap_{name}": ap for name, ap in cell.metrics.ap_per_class.items()}
             for cell in self.results.cells
         ]

@@ -188,7 +188,7 @@ class PatchAttack(EvasionAttack):
     ) -> tuple[np.ndarray, Trace]:
         assert frame.site
         if not frame.site.footprint().any():
-            log.warning("%s: the patch is wholly hidden, so the frame stays as is", frame.name)
+            log.info("%s: the patch is wholly hidden, so the frame stays as is", frame.name)
             return frame.levels(), Trace()
         run = self._against(detector)
         with _own_stream(detector.device), torch.enable_grad():

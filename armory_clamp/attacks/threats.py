@@ -9,6 +9,8 @@ from pydantic import Field, PositiveFloat
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import Settings
+from armory_clamp.attacks.instances import site_on_instances
+from armory_clamp.classes import find_label
 from armory_clamp.datasets.placement import choose_site, object_pixels
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame
@@ -20,6 +22,7 @@ _PLACES = {
     "backdrop": "behind an object",
     "board": "on a free-standing board",
     "edge": "across a depth edge",
+    "instances": "on every {target}, at {scale:g} of its diagonal",
 }
 _SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
 _SLACK = 1e-3  # metres, for rounding
@@ -30,15 +33,17 @@ _BOARD_DISTANCE = 0.8  # of that of the nearest thing behind it
 class Threat(Settings):
     """The pixels, and the depth, that an attacker may change. `docs/audit.md` has the settings."""
 
-    on: Literal["surface", "object", "backdrop", "board", "edge"] = "surface"
+    on: Literal["surface", "object", "backdrop", "board", "edge", "instances"] = "surface"
     size: int | None = Field(default=None, ge=8)
     turn: float = Field(default=0, ge=-180, le=180)
     split: bool = False
     depth_metres: PositiveFloat | Literal["dataset"] | None = None
+    target: str = "person"
+    scale: float = Field(default=0.2, gt=0, le=1)
 
     def __str__(self) -> str:
         parts = [f"a {self.size} px patch" if self.size else "a patch"]
-        parts[0] += f" {_PLACES[self.on]}"
+        parts[0] += " " + _PLACES[self.on].format(target=self.target, scale=self.scale)
         parts += [f"turned by {self.turn:g} degrees"] if self.turn else []
         parts += ["split in two"] if self.split else []
         if self.depth_metres:
@@ -52,6 +57,12 @@ class Threat(Settings):
 
     def staged(self, frame: Frame) -> Frame:
         """The frame with this threat's site in it. No defense or detector has a say."""
+        if self.on == "instances":
+            if (label := find_label(self.target, frame.classes)) is None:
+                raise InputError(
+                    f"threat: the target {self.target!r} is not a class that is scored"
+                )
+            return replace(frame, site=site_on_instances(frame, label, self.scale))
         if frame.site is None:
             raise InputError(f"{frame.name}: has no patch site; run with --skip-attack")
         site = choose_site(frame, self.size) if self.size else frame.site

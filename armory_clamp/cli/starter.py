@@ -14,7 +14,7 @@ from armory_clamp.datasets.selection import Selection, fitting_settings, open_fo
 from armory_clamp.datasets.summary import describe_data
 from armory_clamp.evaluation.config import PLUGIN, Config
 from armory_clamp.evaluation.loading import Host, open_dataset
-from armory_clamp.evaluation.parts import takes_frames
+from armory_clamp.evaluation.parts import needs_fitting_frames
 from armory_clamp.evaluation.plan import Plan, by_name, defense_entry
 from armory_clamp.models.sections import model_section
 
@@ -62,10 +62,10 @@ def starter_config(choices: Choices) -> tuple[Config, Selection]:
     _choose_attacks(plan, choices)
     _add_defenses(plan, choices)
     plan.pop("fit_split", None)
-    entries = parse(Plan, plan, "options").defenses.values()
+    parsed = parse(Plan, plan, "options")
     if choices.fit_on:
         plan["fit_on"] = list(map(str, choices.fit_on))
-    elif any(takes_frames(entry) for entry in entries if entry):
+    elif needs_fitting_frames(parsed):
         plan["fit_split"] = "train"
         dataset |= fitting_settings(dataset.get("path", _SYNTHETIC), reading)
     frames = open_dataset(dataset, "dev", Host())

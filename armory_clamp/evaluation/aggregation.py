@@ -141,6 +141,13 @@ class Aggregator:
         }
         return defense.model_copy(update=measured)
 
+    def _success_rate(self, place: Place) -> float | None:
+        clean, attacked = self._outcomes[place[0], CLEAN], self._outcomes[place]
+        pairs = [(clean[i].score.found, attacked[i].score.found) for i in attacked if i in clean]
+        found = sum(int(before.sum()) for before, _ in pairs)
+        lost = sum(int((before & ~after).sum()) for before, after in pairs)
+        return lost / found if found and place[1] != CLEAN else None
+
     def _alarms(self, place: Place) -> list[bool]:
         """Whether the alarm rang in each frame. It is empty for a defense without one."""
         if (threshold := self.thresholds.get(place[0])) is None:
@@ -169,6 +176,7 @@ class Aggregator:
             attack=place[1],
             frames=len(outcomes),
             alarm_rate=float(np.mean(rang)) if (rang := self._alarms(place)) else None,
+            success_rate=self._success_rate(place),
             metrics=summarise(scores, self.classes),
             damage=float(np.mean([score.damage for score in scores])),
             patch_pixels=float(np.mean([outcome.patch_pixels for outcome in outcomes])),

@@ -170,12 +170,12 @@ def _new_cell(cell: str, figures: dict[str, float], baseline: Baseline) -> Move:
 
 
 def _moved_findings(results: Results | StudyResults, baseline: Baseline) -> list[Move]:
-    """A baseline of version 1 lists none, so any finding is new to it."""
+    """A new finding fails, unless the baseline is of version 1, which cannot say if it is new."""
     before, after = baseline.findings or [], _findings(results)
-    return [
-        Move(*finding, None, None, "new finding" if finding in after else "gone", finding in after)
-        for finding in sorted(set(before) ^ set(after))
-    ]
+    gone = [Move(*each, None, None, "finding gone", False) for each in before if each not in after]
+    fails = baseline.findings is not None
+    new = [Move(*each, None, None, "new finding", fails) for each in after if each not in before]
+    return new + gone
 
 
 def _findings(results: Results | StudyResults) -> list[tuple[str, str]]:

@@ -20,7 +20,7 @@ from armory_clamp.datasets.base import Source
 from armory_clamp.defenses.adapt import as_defense
 from armory_clamp.defenses.base import Defense
 from armory_clamp.defenses.defended import Defended
-from armory_clamp.evaluation.plan import AttackEntry, DefenseEntry
+from armory_clamp.evaluation.plan import AttackEntry, DefenseEntry, Plan
 from armory_clamp.frame import Frame, Objects
 
 # Gives the frames to fit on: the study's own for None, or else those at these paths.
@@ -56,7 +56,7 @@ def build_defense(name: str, entry: DefenseEntry, fitting_frames: FittingFrames)
         more = {}
         if named := entry.kwargs.get("fit_on"):
             more["fit_on"] = fitting_frames([named] if isinstance(named, str | Path) else named)
-        elif takes_frames(entry) and (sources := fitting_frames(None)):
+        elif _takes_frames(entry) and (sources := fitting_frames(None)):
             more["fit_on"] = sources
         found = entry.build(section, **more)
     elif entry.kwargs:
@@ -67,7 +67,14 @@ def build_defense(name: str, entry: DefenseEntry, fitting_frames: FittingFrames)
         raise InputError(f"{section}: {error}") from None
 
 
-def takes_frames(entry: DefenseEntry) -> bool:
+def needs_fitting_frames(plan: Plan) -> bool:
+    """Whether a defense, or a universal patch, must be fitted on frames that are not scored."""
+    kinds = [entry.find("attacks") for entry in plan.attacks.values()]
+    is_universal = any(hasattr(kind, "fit") and getattr(kind, "patch", 0) is None for kind in kinds)
+    return is_universal or any(_takes_frames(each) for each in plan.defenses.values() if each)
+
+
+def _takes_frames(entry: DefenseEntry) -> bool:
     """Whether it would be fitted on the study's frames."""
     if entry.given is not None or entry.args or {"profile", "fit_on"} & entry.kwargs.keys():
         return False

@@ -68,6 +68,7 @@ class Plan(Settings):
     fit_on: list[Path] = Field(default=[])
     fit_split: str | None = None
     training_pixels: bool = False
+    classes: list[str] | None = Field(default=None, min_length=1)
     coco_ap: bool = False
     false_alarm_rate: float = Field(default=0.05, ge=0, lt=1)
     paper: list[PaperRow] = Field(default=[])

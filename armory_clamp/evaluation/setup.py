@@ -9,9 +9,12 @@ import torch
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import blaming
+from armory_clamp._support.sampling import spread
 from armory_clamp.classes import find_label, scored_classes
 from armory_clamp.constraints import ColorAnomaly
+from armory_clamp.constraints.statistics import picture_id
 from armory_clamp.datasets.base import Frames, Relabelled, Source
+from armory_clamp.datasets.selection import as_selection
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.defenses.view import View
 from armory_clamp.evaluation import study_results
@@ -46,8 +49,9 @@ class Setup:
     ) -> None:
         if plan.training_pixels and not training:
             raise InputError("training_pixels needs `fit_on` or `fit_split`")
+        self._scored_pictures: set[str] = set()
         self.plan, self.entries = plan, plan.expanded_attacks()
-        detector, self.frames, self.warnings = matched(private_copy(detector), frames)
+        detector, self.frames, self.warnings = matched(private_copy(detector), frames, plan.classes)
         self.training = [Relabelled(source, self.frames.classes) for source in training]
         self.detector = study_results.Source(
             name=detector_name, sha256=self._identity("the detector", detector)
@@ -62,6 +66,12 @@ class Setup:
             name: build_attack(name, entry, detector, plan.max_iter, one_step)
             for name, entry in self.entries.items()
         }
+        for name, each in attacks.items():
+            if each.attack.fitting_frames and not training:
+                raise InputError(
+                    f"attacks.{name}: one patch for all frames must be fitted on others than those "
+                    "scored; give `fit_on` or `fit_split`"
+                )
         self.attack_ids = {CLEAN: digest(None)} | {
             name: self._identity(name, attack, self.entries[name].kwargs)
             for name, attack in attacks.items()
@@ -75,12 +85,22 @@ class Setup:
                 defenses[name] = defense
         self.evaluator = Evaluator(detector, defenses, attacks)
 
+    def frames_to_fit(self, count: int) -> list[Frame]:
+        """Up to `count` of the training frames, spread evenly, each with a patch site."""
+        places = [(source, index) for source in self.training for index in range(len(source))]
+        frames = [places[at][0][places[at][1]] for at in spread(len(places), count)]
+        for frame in frames:
+            if picture_id(frame.rgb) in self._scored_pictures:
+                raise InputError(f"{frame.name}: is scored, so no attack may be fitted on it")
+        return list(as_selection(frames))
+
     def has_alarm(self, defense: str) -> bool:
         own = self.evaluator.defenses.get(defense)
         return self.evaluator.detector.overrides("alarm") or bool(own and own.overrides("alarm"))
 
     def check_frame(self, frame: Frame, first: bool) -> None:
         """Refuse a frame that may not be scored. The `first` also tries out every part."""
+        self._scored_pictures.add(picture_id(frame.rgb))
         for defense in (*self.evaluator.detector.defenses, *self.evaluator.defenses.values()):
             defense.check_frame(frame)
         if not first:
@@ -141,16 +161,26 @@ class Setup:
             defended.alarm(view, defended.run(view, lambda shown: found))
 
 
-def matched(detector: Defended, frames: Frames) -> tuple[Defended, Relabelled[Frames], list[str]]:
-    """Both under the classes that they are scored on, and a warning of any that are left out."""
+def matched(
+    detector: Defended, frames: Frames, only: Sequence[str] | None = None
+) -> tuple[Defended, Relabelled[Frames], list[str]]:
+    """Both under the classes that they are scored on, and a warning of any that are left out.
+
+    `only` names the classes to score, if not all.
+    """
     if not detector.has_names:
         raise InputError(
             "the detector's classes have no names; list them by label, as in "
             "`load_detector(detector, classes=['background', 'car', 'person'])`"
         )
     classes = scored_classes(frames.classes, detector.classes)
-    inner = RelabelledDetector.by_name(detector.detector, classes or frames.classes)
     left_out = [name for name in frames.classes.values() if find_label(name, classes) is None]
+    if only and classes:
+        labels = {name: find_label(name, classes) for name in only}
+        if unknown := [name for name, label in labels.items() if label is None]:
+            raise InputError(f"classes: {unknown[0]!r} is not a class of both data and detector")
+        classes, left_out = {k: name for k, name in classes.items() if k in labels.values()}, []
+    inner = RelabelledDetector.by_name(detector.detector, classes or frames.classes)
     warnings = []
     if left_out:
         listed = ", ".join(left_out[:8]) + (", ..." if len(left_out) > 8 else "")

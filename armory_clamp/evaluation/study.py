@@ -10,7 +10,6 @@ import numpy as np
 
 from armory_clamp._support.errors import InputError, printable
 from armory_clamp._support.files import decoded
-from armory_clamp._support.sampling import spread
 from armory_clamp.constraints.calibration.suitability import SAMPLE
 from armory_clamp.datasets.base import Frames
 from armory_clamp.evaluation.aggregation import Aggregator
@@ -80,9 +79,10 @@ class Study:
             self.environment = workers.environment()
             self._setting = digest(self.environment, self.setup.detector.sha256)
             groups = self._after_alarms(workers)
-            for name, indices in self._fitting_indices().items():
-                fitted_on = [frame_digest(self.frames[index]) for index in indices]
-                self._attack_ids[name] = digest(self._attack_ids[name], fitted_on)
+            for name, each in evaluator.attacks.items():
+                if count := each.attack.fitting_frames:
+                    fitted_on = list(map(frame_digest, self.setup.frames_to_fit(count)))
+                    self._attack_ids[name] = digest(self._attack_ids[name], fitted_on)
             sources: list[tuple[Frames, list[Group]]] = [(self.frames, groups)]
             if self.plan.training_pixels and "--check" not in self.shortened_by:
                 counted = [(_TRAINING, self.plan.defense_names[1:])]
@@ -229,18 +229,13 @@ class Study:
                     alarm_threshold=self.aggregator.thresholds.get(against),
                 )
 
-    def _fitting_indices(self) -> dict[str, list[int]]:
-        """The frames that each universal attack is fitted on."""
-        counts = {name: each.attack.fitting_frames for name, each in self.evaluator.attacks.items()}
-        return {name: spread(len(self.frames), count) for name, count in counts.items() if count}
-
     def _fitted(self, attack: str, defense: str) -> Record | None:
         """A universal attack's picture, made the first time that it is needed."""
-        if not (indices := self._fitting_indices().get(attack)):
+        if attack == CLEAN or not (count := self.evaluator.attacks[attack].attack.fitting_frames):
             return None
         key = self._key("the picture itself", defense, attack)
         if not (record := self.store.load(key)):
-            frames = [self.frames[index] for index in indices]
+            frames = self.setup.frames_to_fit(count)
             self.store.save(record := self.evaluator.fit_patch(attack, defense, frames, key))
         return record
 

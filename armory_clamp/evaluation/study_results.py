@@ -37,7 +37,10 @@ class PaperRow(Settings):
 
 
 class Cell(Settings):
-    """One defense under one attack. Pixel counts are means per frame."""
+    """One defense under one attack. Pixel counts are means per frame.
+
+    success_rate: of the objects found without the patch, the share that are lost with it.
+    """
 
     defense: str
     attack: str
@@ -49,6 +52,7 @@ class Cell(Settings):
     pixels_changed: dict[str, PixelsChanged]
     certified: float | None = None
     alarm_rate: float | None = None
+    success_rate: float | None = None
     course: Convergence | None = None
 
 

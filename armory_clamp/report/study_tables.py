@@ -110,11 +110,13 @@ def _detections(results: StudyResults) -> Table:
         return [
             *names,
             *figures,
+            figure(cell.success_rate, ".1%", ""),
             figure(share, ".1%", ""),
             *([figure(cell.certified, ".1%", "")] if proves else []),
         ]
 
-    header = ["Defense", "Attack", *(title for title, _ in columns.values()), "Patch changed"]
+    header = ["Defense", "Attack", *(title for title, _ in columns.values())]
+    header += ["Success", "Patch changed"]
     header += ["Certified"] if proves else []
     return _titled("Detections", header, list(map(row, results.cells)), names=2)
 

@@ -11,13 +11,11 @@ import pytest
 from armory_clamp.attacks import ComposedPatch
 from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.threats import Threat
-from armory_clamp.defenses import DistributionClamp
+from armory_clamp.defenses import defend
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame
-from armory_clamp.metrics import score_frame
-from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
-from tests.helpers import square
+from tests.helpers import score_frame, square
 
 # Lengths are given for 800x600, and this frame is a quarter as wide.
 SURFACE = {"kind": "surface", "cell": 24, "focal": 1600, "min_area": 0.5}
@@ -36,7 +34,7 @@ def wall():
 def hallucinations(detector, frame, name, constraints, threat=None, **settings):
     entry = CATALOGUE[name]
     frame = Threat(**threat or entry.get("threat", {})).staged(frame)
-    defended = with_defenses(detector, [DistributionClamp(constraints=constraints)])
+    defended = defend(detector, constraints=constraints)
     attack = ComposedPatch(defended, **entry["kwargs"] | {"max_iter": 20} | settings)
     x = attack.generate(frame.as_input()[None], [vars(frame.objects)], [frame.site.to_metadata()])
     return score_frame(frame.objects, defended.predict(x)[0]).hallucinations

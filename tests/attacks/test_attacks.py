@@ -13,10 +13,8 @@ from armory_clamp.attacks import ClampingAdaptivePatch, GrayscaleSegmentedPatch,
 from armory_clamp.constraints import DCT
 from armory_clamp.defenses import DCTConstraint, DistributionClamp, defend
 from armory_clamp.frame import Objects
-from armory_clamp.metrics import score_frame
-from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
-from tests.helpers import square
+from tests.helpers import score_frame, square, with_defenses
 
 ATTACKS = [RobustDPatch, GrayscaleSegmentedPatch, ClampingAdaptivePatch]
 UPRIGHT = [{"gs_coords": square(60, 190, 100)}]
@@ -164,7 +162,7 @@ def test_the_clamping_cross_is_one_colour_that_moves_from_grey(detector, x):
 @pytest.mark.parametrize(("lit", "path"), [("patch", "windowed"), ("frame", "windowed (recorded")])
 def test_brightness_is_averaged_over_but_not_kept(detector, x, lit, path, caplog):
     settings = {"brightness_range": (0.6, 0.9), "brightness_on": lit, "sample_size": 2}
-    with caplog.at_level(logging.INFO, "armory_clamp"):
+    with caplog.at_level(logging.DEBUG, "armory_clamp"):
         attacked = patched(RobustDPatch, detector, x, **settings)
     assert f"by path: {{'{path}" in caplog.text
     assert "': 4}" in caplog.text
@@ -206,6 +204,8 @@ def test_hidden_patches_and_empty_scenes_are_no_fault(detector, x):
     [
         ({"max_itr": 1}, "'max_itr'; did you mean 'max_iter'"),
         ({"learning_rate": -1}, "learning_rate: "),
+        ({"learning_rate": 5}, "on a scale of 0-1, so 5 levels of 255 are 0.0196"),
+        ({"step": "adm"}, "step: choose from sign, momentum, adam"),
         ({"cross_width": 8}, "unknown setting 'cross_width'"),
         ({"targeted": True}, "y: expected target boxes"),
         ({"sites": None}, "y_patch_metadata: expected one entry"),

@@ -4,17 +4,15 @@ import torch
 from PIL import Image
 
 from armory_clamp import attacks
-from armory_clamp.attacks import ComposedPatch, ImagePatch, RobustDPatch, UniversalPatch, penalties
+from armory_clamp.attacks import ComposedPatch, ImagePatch, RobustDPatch, UniversalPatch, printing
 from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.threats import Threat
 from armory_clamp.constraints import DCT
-from armory_clamp.defenses import DCTConstraint, DistributionClamp
+from armory_clamp.defenses import DCTConstraint, DistributionClamp, evasion
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame, Objects
-from armory_clamp.metrics import score_frame
-from armory_clamp.models.defended import with_defenses
 from armory_clamp.site import PatchSite
-from tests.helpers import pack, square
+from tests.helpers import pack, score_frame, square, with_defenses
 
 SITE = {"gs_coords": square(60, 130, 100)}
 PATCH = np.s_[0, 130:230, 60:160, :3]
@@ -148,7 +146,7 @@ def test_a_universal_patch_works_where_it_was_not_made(detector, frame):
         score_frame(frame.objects, detector.predict(each)[0]) for each in (x, elsewhere)
     )
     assert attacked.hallucinations >= clean.hallucinations + 2
-    assert penalties.unprintable(torch.tensor(attack.patch / 255).permute(2, 0, 1)) < 0.05
+    assert printing.unprintable(torch.tensor(attack.patch / 255).permute(2, 0, 1)) < 0.05
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -177,5 +175,5 @@ def test_turned_and_split_patches_keep_their_area(street):
 
 
 def test_the_penalised_energy_is_the_constraints(frame):
-    ours = penalties.dct_energy(torch.tensor(frame.rgb / 255).permute(2, 0, 1)[None], 8)
+    ours = evasion.dct_energy(torch.tensor(frame.rgb / 255).permute(2, 0, 1)[None], 8)
     np.testing.assert_allclose(ours, DCT().energy(frame.rgb)[4:-3, 4:-3], atol=0.01)

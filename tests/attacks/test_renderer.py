@@ -5,6 +5,7 @@ import torch
 from armory.art_experimental.attacks.carla_obj_det_patch import insert_patch
 
 from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.defenses import View
 from armory_clamp.site import PatchSite
 from tests.helpers import square
 
@@ -20,7 +21,7 @@ def scene(corners=TILTED, checker=False):
     printed = rng.uniform(20, 240, (24, 3))
     seen = printed @ [[0.7, 0.1, 0], [0.05, 0.7, 0.1], [0, 0.05, 0.8]] + 25
     site = PatchSite(corners.astype(float), visible, (printed, seen) if checker else None)
-    return Renderer(torch.from_numpy(frame / 255).permute(2, 0, 1)[None], site)
+    return Renderer(View.of(torch.from_numpy(frame / 255).permute(2, 0, 1)[None]), site)
 
 
 def random_patch(renderer):
@@ -50,16 +51,16 @@ def test_the_gradient_matches_finite_differences(checker):
 @pytest.mark.parametrize("checker", [False, True])
 def test_only_the_footprint_changes_and_in_whole_levels(checker):
     renderer = scene(checker=checker)
-    drawn = renderer.paste(renderer.region(random_patch(renderer), 1.4))
-    assert np.array_equal((drawn != renderer.frame)[0].any(dim=0), renderer.site.footprint())
-    assert drawn[:, 3:].equal(renderer.frame[:, 3:])
+    drawn = renderer.paste(renderer.region(random_patch(renderer), 1.4)).x
+    assert np.array_equal((drawn != renderer.clean.x)[0].any(dim=0), renderer.site.footprint())
+    assert drawn[:, 3:].equal(renderer.clean.x[:, 3:])
     assert drawn.equal((drawn * 255).round().clamp(0, 255) / 255)
 
 
 def test_an_upright_square_is_copied_exactly():
     renderer = scene(square(5, 9, 50))
     patch = (random_patch(renderer) * 255).round() / 255
-    assert renderer.paste(renderer.region(patch))[0, :3, 9:59, 5:55].equal(patch)
+    assert renderer.paste(renderer.region(patch)).x[0, :3, 9:59, 5:55].equal(patch)
 
 
 def test_perspective_matches_opencv():
@@ -69,17 +70,17 @@ def test_perspective_matches_opencv():
     matrix = cv2.getPerspectiveTransform(own, np.float32(TILTED))
     picture = np.float32(patch.permute(1, 2, 0).numpy())
     expected = cv2.warpPerspective(picture, matrix, (180, 160), borderMode=cv2.BORDER_REPLICATE)
-    drawn, shown = renderer.paste(renderer.region(patch))[0, :3], renderer.site.footprint()
+    drawn, shown = renderer.paste(renderer.region(patch)).x[0, :3], renderer.site.footprint()
     np.testing.assert_allclose(drawn.permute(1, 2, 0).numpy()[shown], expected[shown], atol=0.025)
 
 
 def test_colour_correction_and_shadow_match_armorys():
     renderer = scene(checker=True)
     colour, (printed, seen) = np.array([200, 60, 120]), renderer.site.colour_checker
-    bgr = np.float32(renderer.frame[0, :3].permute(1, 2, 0).numpy()[..., ::-1] * 255)
+    bgr = np.float32(renderer.clean.x[0, :3].permute(1, 2, 0).numpy()[..., ::-1] * 255)
     patch = np.ones((*renderer.shape, 3)) * colour
     expected = insert_patch(TILTED, bgr, patch, "rect", printed, seen, True, True)[..., ::-1]
-    drawn = renderer.paste(renderer.region(torch.from_numpy(patch / 255).permute(2, 0, 1)))
+    drawn = renderer.paste(renderer.region(torch.from_numpy(patch / 255).permute(2, 0, 1))).x
     shown = renderer.site.footprint()
     ours = drawn[0, :3].permute(1, 2, 0).numpy() * 255
     np.testing.assert_allclose(ours[shown], expected[shown], atol=1.5)

@@ -12,7 +12,10 @@ from armory_clamp._support.errors import InputError
 from armory_clamp.constraints import DCT, Boxes, Constraint, Surface, Texture
 from armory_clamp.constraints.calibration import fitting
 from armory_clamp.constraints.calibration.calibrate import calibrate
-from armory_clamp.constraints.calibration.suitability import Suitability
+from armory_clamp.constraints.calibration.suitability import (
+    refuse_if_fitted_on,
+    suitability_warnings,
+)
 from armory_clamp.constraints.pipeline import clamp
 from armory_clamp.constraints.planes import Planes
 from armory_clamp.constraints.smoothing import SmoothField
@@ -20,7 +23,6 @@ from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from armory_clamp.defenses import DistributionClamp, defend
 from armory_clamp.depth import Depth
-from armory_clamp.models.defended import with_defenses
 from tests.helpers import pack, with_noise, write_coco
 from tests.reference import default
 
@@ -65,7 +67,7 @@ def test_unknown_depth_is_never_a_surface_and_never_costs_a_box(street, hole):
     assert np.array_equal(mask[ROAD], ~specks[ROAD])
     sparse = Depth(np.where(rng.random(metres.shape) < 0.95, hole, metres), "metres")
     assert not Surface().flag(street.rgb, sparse).any()
-    assert Boxes().keeps(np.float32([[350, 530, 380, 580]]), None, sparse).all()
+    assert Boxes().keeps(np.float32([[350, 530, 380, 580]]), [""], sparse).all()
 
 
 def test_calibration_allows_for_noisy_depth(street):
@@ -225,14 +227,15 @@ def test_frames_held_back_overrule_a_threshold_that_fails_on_them():
 
 def test_boxes_keep_objects_and_drop_what_depth_contradicts(default_profile, street):
     boxes = default_profile.constraints[-1]
-    assert boxes.keeps(street.objects.boxes, street.objects.labels, street.depth).all()
-    assert not boxes.keeps(np.float32([[350, 530, 380, 580]]), np.array([1]), street.depth).any()
+    names = [street.classes[label] for label in street.objects.labels]
+    assert boxes.keeps(street.objects.boxes, names, street.depth).all()
+    assert not boxes.keeps(np.float32([[350, 530, 380, 580]]), ["pedestrian"], street.depth).any()
     car = street.objects.boxes[street.objects.labels == 2][:1]
     as_light = boxes.model_copy(update={"sizes": {"traffic_light": (100, 1000)}})
-    assert not as_light.keeps(car, np.array([3]), street.depth).any()
-    assert as_light.keeps(car, None, street.depth).all()
+    assert not as_light.keeps(car, ["Traffic Light"], street.depth).any()
+    assert as_light.keeps(car, ["class 3"], street.depth).all()
     beyond = np.float32([[-50, -50, -9, -9], [900, 700, 950, 750], [5, 5, 5, 5]])
-    assert boxes.keeps(beyond, np.ones(3, int), street.depth).all()
+    assert boxes.keeps(beyond, ["pedestrian"] * 3, street.depth).all()
 
 
 def test_defend_applies_the_box_constraint_and_leaves_the_estimator_bare(detector, small_street):
@@ -241,10 +244,9 @@ def test_defend_applies_the_box_constraint_and_leaves_the_estimator_bare(detecto
         {"kind": "boxes", "min_outline": 1, "max_surface": 0},
     )
     defended = defend(detector, None, constraints=[none_pass])
-    assert isinstance(defended, type(detector))
     count = len(detector.predict(x)[0]["boxes"])
     assert len(defended.predict(x)[0]["boxes"]) < count / 2
-    assert len(with_defenses(defended, []).predict(x)[0]["boxes"]) == count
+    assert len(detector.predict(x)[0]["boxes"]) == count
     assert len(defended.predict(x[..., :3])[0]["boxes"]) == count
 
 
@@ -252,14 +254,12 @@ def test_fitted_frames_are_refused_under_any_name_and_other_data_is_noticed(
     default_profile, street, tmp_path
 ):
     write_coco(tmp_path, [replace(SyntheticStreets(split="train")[1], name="renamed")])
-    alike, unlike = (Suitability(default_profile, 1) for _ in range(2))
     with pytest.raises(InputError, match="renamed: the profile was fitted on this frame"):
-        alike.refuse_if_fitted_on(FrameFolder(tmp_path)[0])
-    alike.refuse_if_fitted_on(street)
-    alike.observe(0, street)
-    assert alike.warnings() == []
-    unlike.observe(0, replace(street, rgb=with_noise(street.rgb, 0, 0, 300), depth=None))
-    lacking, shifted = unlike.warnings()
+        refuse_if_fitted_on(default_profile, FrameFolder(tmp_path)[0])
+    refuse_if_fitted_on(default_profile, street)
+    assert suitability_warnings(default_profile, [street]) == []
+    other = replace(street, rgb=with_noise(street.rgb, 0, 0, 300), depth=None)
+    lacking, shifted = suitability_warnings(default_profile, [other])
     assert "leaves surface and boxes idle" in lacking
     assert "`texture` flags 1" in shifted
 
@@ -271,3 +271,8 @@ def test_a_mask_of_another_shape_is_refused():
 
     with pytest.raises(InputError, match=r"mine: `flag` must give HxW, not \(2, 2, 3\)"):
         clamp([PerChannel(kind="mine")], np.zeros((2, 2, 3), np.uint8), None)
+
+
+def test_a_preset_applies_to_constraints_that_are_not_fitted(small_street):
+    defense = DistributionClamp(constraints=["surface"], preset="strict")
+    assert defense.certified(small_street.as_input()[None]).mean() > 0.2

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 
-from armory_clamp.evaluation.course import Course
+from armory_clamp.classes import CARLA
+from armory_clamp.evaluation.convergence import Convergence
 from armory_clamp.evaluation.diagnostics import diagnose
 from armory_clamp.evaluation.plan import AttackEntry
 from armory_clamp.evaluation.study_results import AttackSummary, Cell
 from armory_clamp.evaluation.verdict import POOLED, Bootstrap, judge
 from armory_clamp.frame import Objects
-from armory_clamp.metrics import average_precisions, score_frame, summarise
+from armory_clamp.metrics import average_precisions, summarise
+from tests.helpers import score_frame
 
 
 def scored(true, *false):
@@ -18,8 +20,9 @@ def scored(true, *false):
 
 
 def verdict(scores):
-    bootstrap = Bootstrap(["a", "b"])
-    return judge("", "", scores, list(map(bootstrap.maps, scores.values())), bootstrap, [])
+    bootstrap = Bootstrap(list("abcdef"))
+    scores = {attack: frames * 3 for attack, frames in scores.items()}
+    return judge("", "", scores, list(map(bootstrap.maps, scores.values())), bootstrap, [], CARLA)
 
 
 def test_damage_is_the_squared_error_of_the_scores():
@@ -43,19 +46,19 @@ def test_weights_are_repeated_frames_and_two_views_count_once():
     frames = [scored(*rng.integers(1, 9, 3) / 10) for _ in range(12)]
     weights = rng.integers(0, 3, (5, 12))
     repeated = [summarise(list(np.repeat(frames, counts))).map for counts in weights]
-    assert average_precisions(frames, weights)[0] == pytest.approx(repeated)
+    assert average_precisions(frames, weights)[1] == pytest.approx(repeated)
     scenes = list("abcdefghijkl")
     once, twice = Bootstrap(scenes), Bootstrap(scenes * 2)
     assert twice.interval(twice.maps(frames * 2)) == pytest.approx(once.interval(once.maps(frames)))
-    alone = Bootstrap(["a", "a"])
-    assert alone.interval(alone.maps(frames[:2])) is None
+    few = Bootstrap(list("abcd") * 3)
+    assert few.interval(few.maps(frames)) is None
 
 
 @pytest.mark.parametrize(
     ("damage", "converged"), [([0, 9, 10, 10, 10], True), ([0, 3, 6, 8, 10], False), ([0, 9], None)]
 )
 def test_convergence(damage, converged):
-    assert Course(damage=list(enumerate(damage))).converged is converged
+    assert Convergence(damage=list(enumerate(damage))).converged is converged
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from armory_clamp._support.errors import InputError
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame, Objects
-from armory_clamp.metrics import score_frame, summarise
+from armory_clamp.metrics import summarise
 from armory_clamp.models.bundled import bundled_detector
 from armory_clamp.models.crops import random_crop
 from armory_clamp.models.weights import BUNDLED
-from tests.helpers import pack
+from tests.helpers import pack, score_frame
 
 
 def mean_ap(detector, folder):

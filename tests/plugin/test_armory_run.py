@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def test_the_demo_runs_from_any_folder_into_an_absolute_one(tmp_path):
     assert results["study"]["shortened_by"] == ["--check", "--index"]
     assert "Worst cases" in run.stdout
     assert run.stdout.splitlines()[-1] == f"Report: {folder / 'report.html'}"
-    assert "gradients by path: {'windowed': 3}" in (folder / "armory-log.txt").read_text()
+    courses = [cell["course"] for cell in results["study"]["cells"] if cell["course"]]
+    assert {path for course in courses for path in course["paths"]} == {"windowed"}
 
 
 def test_an_evaluation_exports_samples_and_a_report(config, evaluate, private_home):
@@ -40,14 +42,22 @@ def test_an_evaluation_exports_samples_and_a_report(config, evaluate, private_ho
 
 
 def test_ctrl_c_leaves_results_marked_incomplete(config, private_home, tmp_path):
-    config["dataset"]["size"], config["defense"] = 500, None
+    config["dataset"]["size"], config["defense"] = 100, None
     (tmp_path / "config.json").write_text(json.dumps(config))
     command = [BIN / "armory", "run", tmp_path / "config.json"]
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+
+    def finished():
+        if not list(private_home.glob(".armory/outputs/*/*.json")):
+            return 0
+        return results_in(private_home / ".armory/outputs")[0]["armory_clamp"]["frames"]
+
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
     ) as run:
-        assert any("Frame 3 of 500" in line for line in run.stdout)
+        while finished() < 2:
+            assert run.poll() is None
+            time.sleep(0.1)
         os.killpg(run.pid, signal.SIGINT)
         run.communicate(timeout=60)
     results, _ = results_in(private_home / ".armory/outputs")

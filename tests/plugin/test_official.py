@@ -49,7 +49,7 @@ def test_two_stream_weights_get_their_releases_normalisation(weights, old_armory
     assert not torch.allclose(expected["v1"], expected["street"], rtol=0.1)
     for release, theirs in expected.items():
         ours = official_detector({"release": release, "streams": "rgb+depth"}, {}, path)
-        assert torch.equal(features(ours.model, x), theirs)
+        assert torch.equal(features(ours.model.detector.model, x), theirs)
 
 
 def test_rgb_weights_are_downloaded_once_and_give_armorys_features(old_armory, tmp_path):
@@ -62,7 +62,7 @@ def test_rgb_weights_are_downloaded_once_and_give_armorys_features(old_armory, t
             ours = official_detector({"url": f"{url}/rgb.pt", "sha256": sha256}, {})
     assert asked == ["/rgb.pt"]
     x = torch.rand(1, 3, 96, 128, generator=torch.manual_seed(0))
-    found, expected = features(ours.model, x), features(theirs, x)
+    found, expected = features(ours.model.detector.model, x), features(theirs, x)
     assert (found - expected).norm() < 1e-5 * expected.norm()
 
 

@@ -107,6 +107,7 @@ def test_armorys_two_stream_model_fits_the_same_config(config, evaluate, capsys)
         "name": "get_art_model_mm",
         "model_kwargs": {"num_classes": 4, "min_size": 150, "max_size": 200},
     }
+    config["attack"]["kwargs"]["verbose"] = True
     assert evaluate(config, check_run=True)["complete"]
     assert "gradients by path: {'windowed': 1}" in capsys.readouterr().out
 
@@ -147,7 +148,7 @@ def test_shipped_configs_run_on_real_frames(path, evaluate, real_data, tmp_path)
         ("attack.name", "RobustDpatch", "did you mean 'RobustDPatch'"),
         ("attack.module", "armory_clamp.atacks", "No module named 'armory_clamp.atacks'"),
         ("dataset.patchsize", 1, "did you mean 'patch_size'"),
-        ("dataset.path", "absent", "absent/train: no such file or folder"),
+        ("dataset.path", "absent", "absent: no such file or folder"),
         ("dataset.index", [7], "past the last of 2 frames"),
         ("dataset.batch_size", 2, "batch_size"),
         ("defense.kwargs.fit_split", "dev", "the split being scored"),

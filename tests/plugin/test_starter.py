@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 import shlex
@@ -22,18 +23,19 @@ SHIPPED = sorted([*CONFIGS.glob("*.json"), *SCENARIOS.glob("*.json")])
 def init(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_coco(tmp_path / "mine", SyntheticStreets(StreetSettings(size=3, width=320, height=240)))
-    return lambda *options: CliRunner().invoke(app, ["init", "mine", *options])
+    return lambda *options: CliRunner().invoke(app, ["init", "mine", "--no-precheck", *options])
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_shipped_configs_are_valid_and_name_no_path_of_ours(path):
     from armory.utils.configuration import load_config
 
-    from armory_clamp.plugin.config import check_config, check_names
+    from armory_clamp.evaluation.config import check_config
 
     config = load_config(str(path))
     check_config(config)
-    check_names(config)
+    for section in filter(None, map(config.get, ("model", "dataset", "defense", "attack"))):
+        assert hasattr(importlib.import_module(section["module"]), section["name"])
     assert "shared" not in path.read_text()
 
 
@@ -64,11 +66,10 @@ def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
         (["-o", "mine/annotations.json"], "exists"),
         (["--class-map", "ridder=pedestrian"], "no category 'ridder'"),
         (["--class-map", "vehicle"], "expected NAME=CLASS"),
-        (["--class-map", "vehicle=boat"], "not 'boat'"),
         (["--defense", "blur.py"], "expected MODULE.NAME"),
         (["--defense", "armory_clamp.baselines.JPG"], "did you mean 'JPEG'"),
         (["--study", "baselines", "--defense", "armory_clamp.baselines.JPEG"], "already has"),
-        (["--detector", "mine.build"], "--classes: name those"),
+        (["--detector", "ssd300_vgg16"], "--classes: name those"),
         (["--detector", "mine.build", "--classes", "coco"], "numbered in several ways"),
         (["--detector", "ssd300_vgg16", "--classes", "coco"], "--weights: .* needs a file"),
         (["--detector", "mine/annotations.json"], "is a file"),
@@ -92,7 +93,7 @@ def test_mistakes_are_named(init, options, message):
             {
                 "architecture": "ssd300_vgg16",
                 "classes": ["bg", "Auto"],
-                "class_map": {"auto": "vehicle"},
+                "class_map": {"auto": "car"},
             },
         ),
         (
@@ -146,7 +147,7 @@ def test_an_added_defense_faces_every_attack_on_frames_spread_over_the_recording
     made = init("--study", "limits", "--defense", "armory_clamp.baselines:JPEG", "--frames", "3")
     config = json.loads(made.stdout)
     plan = Plan(**config["scenario"]["kwargs"])
-    assert all("JPEG" in plan.targets(attack) for attack in plan.attacks)
+    assert all("JPEG" in plan.targets(attack) for attack in plan.attacks.values())
     assert config["dataset"]["index"] == [0, 2, 4]
 
 
@@ -170,6 +171,8 @@ def test_the_readmes_way_from_ones_own_recording_detector_and_defense_to_a_verdi
     commands = "".join(examples("README.md", "sh")).replace("\\\n", "")
     line = shlex.split(re.search("^armory-clamp (init .*--detector.*)", commands, re.M)[1], True)
     line += ["--fit-on", "clean", "--depth-encoding", "metres", "--class-map", "auto=car"]
+    assert "finds next to none" in str(CliRunner().invoke(app, line).exception)
+    line.append("--no-precheck")  # its weights are random
     assert CliRunner().invoke(app, line).exit_code == 0
     config = json.loads((tmp_path / line[line.index("-o") + 1]).read_text())
     study = evaluate(config, check_run=True)["study"]

@@ -8,8 +8,7 @@ import time
 import pytest
 
 from armory_clamp.attacks import RobustDPatch
-from armory_clamp.evaluation import fingerprint
-from armory_clamp.models import dense
+from armory_clamp.evaluation import evaluator, fingerprint
 from tests.plugin.conftest import BIN, armory_run, figures
 
 MINE = """
@@ -52,8 +51,8 @@ def spy_on(monkeypatch, owner, name):
 
 
 def test_shared_work_is_done_once_and_a_second_run_does_none(study, evaluate, monkeypatch):
-    attacks = spy_on(monkeypatch, RobustDPatch, "generate_with_traces")
-    predictions = spy_on(monkeypatch, dense, "detect")
+    attacks = spy_on(monkeypatch, RobustDPatch, "perturb")
+    predictions = spy_on(monkeypatch, evaluator, "detect_in")
     first = evaluate(study)
     assert (counts(first), len(attacks), len(predictions)) == ((16, 0), 2, 16)
     second = evaluate(study)
@@ -100,7 +99,7 @@ def test_each_changed_input_makes_its_records_stale(study, evaluate, monkeypatch
         (lambda: study["dataset"].update(modality="rgb"), 6),
         (lambda: study["model"]["model_kwargs"].update(attack_losses=["loss_classifier"]), 6),
         (reweigh, 6),
-        (lambda: monkeypatch.setattr(fingerprint, "_versions", lambda name: {name: "0"}), 6),
+        (lambda: monkeypatch.setattr(fingerprint, "_version", lambda name: "0"), 6),
         (lambda: monkeypatch.setattr(fingerprint, "_PRESENTATION", ("cli",)), 6),
     ]:
         change()
@@ -195,7 +194,7 @@ def test_armorys_own_sections_join_the_study(study, evaluate):
     [
         ({"defences": {}}, "did you mean 'defenses'"),
         ({"defenses": {"x": {"name": "HSVConstrant"}}}, "did you mean 'HSVConstraint'"),
-        ({"defenses": {"x": {"module": "builtins", "name": "dict"}}}, "not an ART Preprocessor"),
+        ({"defenses": {"x": {"module": "builtins", "name": "dict"}}}, "is not a defense"),
         ({"defenses": {"none": {"name": "HSVConstraint"}}}, "'none' must be null"),
         (
             {"defenses": {"x": {"name": "HSVConstraint", "kwargs": {"apply_predict": False}}}},

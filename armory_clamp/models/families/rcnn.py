@@ -10,19 +10,21 @@ from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_prediction_layers
-from torchvision.ops import box_iou, clip_boxes_to_image
+from torchvision.ops import MultiScaleRoIAlign, box_iou, clip_boxes_to_image
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp.classes import Classes
 from armory_clamp.frame import Detections, Objects
 from armory_clamp.models.detector import Candidates, Detector, softmax_log_odds
+from armory_clamp.models.families.heads import named_only
 from armory_clamp.models.sampler import in_training
 from armory_clamp.models.windowed.rcnn import WindowedRCNN
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.training_loss import LOSSES, WindowedTrainingLoss
 from armory_clamp.models.windowed.window import Box
 
+_TRIAL_SIDE = 128
 _PROPOSALS = 1000  # anchors that `candidates` takes to the second stage
 
 
@@ -74,7 +76,7 @@ class RCNN(Detector):
 
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
-        return Detections.of(self.model(self._checked(x))[0], self.classes)
+        return named_only(Detections.of(self.model(self._checked(x))[0], self.classes))
 
     def candidates(self, x: Tensor) -> Candidates:
         stages = _DenseStages(self.model, self._checked(x))
@@ -109,10 +111,17 @@ class RCNN(Detector):
         return x
 
     def _prepare_pooler(self) -> None:
-        """Forget the scales that the pooler keeps from its first call, which a hash would see."""
+        """Let the pooler work out its scales now, so that using the detector changes no state."""
         pooler = getattr(self.model.roi_heads, "box_roi_pool", None)
-        if hasattr(pooler, "scales"):
-            pooler.scales = pooler.map_levels = None
+        if isinstance(pooler, MultiScaleRoIAlign) and pooler.scales is None:
+            weight = next(self.model.parameters())
+            channels = 6 if self.reads_depth else 3
+            blank = weight.new_zeros(1, channels, _TRIAL_SIDE, _TRIAL_SIDE)
+            x = self.model.transform(blank)[0].tensors[..., :_TRIAL_SIDE, :_TRIAL_SIDE]
+            with torch.no_grad():
+                features = self.model.backbone(x)
+                features = {"0": features} if isinstance(features, Tensor) else features
+                pooler(features, [x.new_zeros(0, 4)], [x.shape[2:]])
 
     def _stages(self, x: Tensor) -> Stages:
         return _DenseStages(self.model, self._checked(x))
@@ -161,7 +170,7 @@ class _AttackedRCNN(RCNN):
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
         if self._windows and self._follows(x) and (found := self._windows.detect(x)):
-            return Detections.of(found, self.classes)
+            return named_only(Detections.of(found, self.classes))
         return super().detect(x)
 
     def training_loss(self, x: Tensor, objects: Objects) -> Tensor:

@@ -48,9 +48,6 @@ class WindowedRCNN:
         self.maps = self.tape.clean_outputs[: len(self.names)]
         self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
         self.recent_reads: deque[Reads] = deque(maxlen=_REMEMBERED_READS)
-        # A first call makes the pooler work out its scales.
-        features = dict(zip(self.names, self.maps, strict=True))
-        model.roi_heads.box_roi_pool(features, [self.anchors[:1]], [self.size])
 
     def replay(self, x: Tensor, wanted: Box) -> "Replay | None":
         """The model on `x`, with a gradient that is exact within `wanted`.

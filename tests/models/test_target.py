@@ -13,15 +13,18 @@ from torchvision.models import detection
 from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.ops import roi_align
 
-from armory_clamp.defenses import DistributionClamp
+from armory_clamp.attacks.target import AttackTarget
+from armory_clamp.defenses import DistributionClamp, View
+from armory_clamp.defenses.adapt import as_defended
+from armory_clamp.frame import Objects
+from armory_clamp.models import losses
 from armory_clamp.models.bundled import bundled_detector
-from armory_clamp.models.defended import with_defenses
-from armory_clamp.models.victim import Victim
 from armory_clamp.models.windowed import proposals
 from armory_clamp.models.windowed.features import FeatureMap
 from armory_clamp.models.windowed.window import Box, Window, read
+from tests.helpers import with_defenses
 
-TARGET = {"boxes": [[20, 30, 60, 90], [100, 40, 190, 100], [5, 5, 12, 20]], "labels": [1, 2, 1]}
+TARGET = Objects.of([[20, 30, 60, 90], [100, 40, 190, 100], [5, 5, 12, 20]], [1, 2, 1])
 DEVICES = ["cpu", *(["gpu"] if torch.cuda.is_available() else [])]
 EXACT = 1e-9  # in float64, as a share of the gradient's norm
 # In float32 most cases agree to about 1e-6. In the others a ReLU within rounding of zero flips.
@@ -67,19 +70,45 @@ def frame_of(street, height=181, width=243, channels=6):
     return torch.from_numpy(street.as_input()[-height:, :width, :channels]).permute(2, 0, 1)[None]
 
 
-def compare(model, clean, box, channels=3):
-    """The windowed gradient's error against ART's own, and the paths that it took."""
+def compare(model, clean, box, channels=3, loss=losses.detector_loss, objects=TARGET):
+    """The windowed gradient's error against the dense one, and the paths that it took."""
     clean = clean.to(next(model.model.parameters()))
     x = clean.clone()
     region = box.crop(x[:, :channels])
     region.copy_(torch.from_numpy(np.random.default_rng(0).integers(0, 256, region.shape) / 255))
     region[:, 3:] = region[:, 3:4]  # log depth is grey
-    victims = [Victim(model, clean, np.random.default_rng(1), fast) for fast in (True, False)]
-    for victim in victims:
-        victim.aim(TARGET)
+    before = View.of(clean)
+    after = View.of(x) if channels == 6 else before.showing(x[:, :3])
+    defended = as_defended(model)
+    targets = [AttackTarget(defended, before, box, np.random.default_rng(1), w) for w in (1, 0)]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        windowed, dense = (box.crop(each.gradient(x, box).values[:, :channels]) for each in victims)
-    return float((windowed - dense).norm() / dense.norm()), "".join(victims[0].paths)
+        windowed, dense = (each.gradient(after, loss, objects) for each in targets)
+    if loss is not losses.detector_loss:  # that leaves out the terms that cannot move
+        assert windowed.loss == pytest.approx(dense.loss, rel=1e-5)
+    error = (windowed.values - dense.values).norm() / dense.values.norm()
+    return float(error), "".join(targets[0].paths)
+
+
+def test_the_dense_gradient_is_arts_own(fixed_proposals, small_street):
+    model, x = bundled_detector(device_type="cpu"), frame_of(small_street, channels=3)
+    model.model.rpn.fg_bg_sampler.batch_size_per_image = 10**6  # so that nothing is sampled
+    theirs = torch.from_numpy(model.loss_gradient(x.permute(0, 2, 3, 1).numpy(), [vars(TARGET)]))
+    target = AttackTarget(as_defended(model), View(x), Box.whole(x), np.random.default_rng(), False)
+    ours = target.gradient(View(x), losses.detector_loss, TARGET).values.permute(0, 2, 3, 1)
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["rgb", "fasterrcnn_resnet50_fpn"])
+@pytest.mark.parametrize(
+    "loss", [losses.fabrication_loss, losses.vanishing_loss, losses.mislabelling_loss]
+)
+def test_windows_change_no_margin_loss(small_street, device, name, loss):
+    goals = Objects.of([[85, 62, 100, 95], [100, 70, 150, 100], [60, 30, 170, 130]], [1, 2, 2])
+    frame = frame_of(small_street, channels=3)
+    error, path = compare(estimator(name, device), frame, Box(60, 80, 110, 130), 3, loss, goals)
+    assert path == "windowed"
+    assert error < EXACT
 
 
 @pytest.mark.parametrize("device", DEVICES)
