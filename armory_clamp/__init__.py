@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.4.0"
 
+from armory_clamp._support.imports import quick_imports
+
 if TYPE_CHECKING:
     from armory_clamp._support.errors import InputError
     from armory_clamp.api.auditing import audit, load_detector
@@ -49,4 +51,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with quick_imports():
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

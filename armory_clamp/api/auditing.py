@@ -12,9 +12,13 @@ from armory_clamp._support.imports import blaming
 from armory_clamp._support.settings import parse
 from armory_clamp.api.result import AuditResult
 from armory_clamp.api.running import run_study
-from armory_clamp.attacks.catalogue import DEFAULT_ATTACKS
-from armory_clamp.datasets.base import Source
-from armory_clamp.datasets.selection import as_selection, load_data, open_for_fitting
+from armory_clamp.attacks.defaults import DEFAULT, DEFAULT_THREATS
+from armory_clamp.datasets.selection import (
+    as_selection,
+    fitting_sources,
+    load_data,
+    open_for_fitting,
+)
 from armory_clamp.defenses.adapt import as_defended, load_defended
 from armory_clamp.evaluation.parts import needs_fitting_frames
 from armory_clamp.evaluation.plan import Plan, by_name
@@ -77,13 +81,15 @@ def audit(
     with blaming("defenses"):
         named = {"default": "default"} if defenses is None else by_name(defenses)
     given = {"title": "Audit", "defenses": named, "max_iter": steps} | settings
-    given |= {"attacks": list(DEFAULT_ATTACKS) if attacks is None else attacks}
-    plan = parse(Plan, given | ({} if threats is None else {"threats": threats}), "audit")
+    given |= {"attacks": [DEFAULT] if attacks is None else attacks}
+    plan = parse(
+        Plan, given | {"threats": DEFAULT_THREATS if threats is None else threats}, "audit"
+    )
     if plan.fit_split:
         raise InputError("audit: give the frames of `fit_split` as `fit_on`")
     frames = load_data(data) if isinstance(data, str | Path) else as_selection(data)
     loaded = as_defended(load_detector(detector))
-    training = _sources(fit_on)
+    training = fitting_sources(fit_on)
     if not training and needs_fitting_frames(plan):
         frames, held_out = frames.for_fitting()
         training = [held_out]
@@ -96,19 +102,12 @@ def audit(
         if not plan.resume:
             records = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         study = Study(setup, RecordStore(records.expanduser()))
-        return run_study(study, stack.enter_context(progress_display(shown=progress)))
-
-
-def _sources(fit_on: Any) -> list[Source]:
-    if fit_on is None:
-        return []
-    if isinstance(fit_on, str | Path):
-        return [open_for_fitting(fit_on)]
-    if isinstance(fit_on, list | tuple) and not any(isinstance(each, Frame) for each in fit_on):
-        return [source for each in fit_on for source in _sources(each)]
-    chosen = as_selection(fit_on)
-    is_whole = len(chosen) == len(chosen.source)
-    return [chosen.source if is_whole else as_selection(list(chosen)).source]
+        try:
+            return run_study(study, stack.enter_context(progress_display(shown=progress)))
+        except KeyboardInterrupt as stop:
+            if plan.resume:
+                stop.add_note(f"Make the same call to resume; finished records are in {records}.")
+            raise
 
 
 def _family(detector: Detector) -> str:

@@ -29,7 +29,9 @@ class WorstCase:
     certified_map: an mAP that no attack can go below, where the defense proves one.
     detection_rate: for an alarm, the least share of frames in which it caught an attack.
     set_by: the attack, or "each frame's worst".
-    findings: reasons to doubt the figure.
+    inconclusive: why `map` says little, such as attacks that were too weak. Empty if it stands.
+    not_tried: what an attacker could do that these attacks did not.
+    findings: further reasons to doubt the figure.
     """
 
     defense: str
@@ -40,6 +42,8 @@ class WorstCase:
     certified_map: float | None
     detection_rate: float | None
     set_by: str
+    inconclusive: list[str]
+    not_tried: list[str]
     findings: list[Finding]
 
 
@@ -57,7 +61,10 @@ class AuditResult:
         return summary_text(self.results)
 
     def worst_case(self, defense: str, threat: str | None = None) -> WorstCase:
-        """Of a defense, or of "none". Of several threat models, the worst, or `threat` by name."""
+        """Of a defense, or of "none", in the threat model that `threat` names.
+
+        By default it is the worst of those that leave depth alone, if there are any.
+        """
         verdicts = self.results.verdicts
         own = [each for each in verdicts if each.defense == defense]
         if not own:
@@ -65,7 +72,10 @@ class AuditResult:
             raise InputError(f"no verdict for the defense {defense!r}; there is one for {known}")
         if not (chosen := [each for each in own if threat in (None, each.threat)]):
             raise InputError(f"no threat model {threat!r}; choose from {[v.threat for v in own]}")
-        verdict = min(chosen, key=lambda each: each.metrics.map or 0)
+        moving = {attack.threat for attack in self.results.attacks if attack.moves_depth}
+        verdict = min(
+            chosen, key=lambda v: (v.threat in moving, v.metrics.map or 0, bool(v.within))
+        )
         clean = self.results.cell(defense, CLEAN)
         return WorstCase(
             **verdict.model_dump(include={*WorstCase.__dataclass_fields__}),

@@ -12,7 +12,7 @@ from art.estimators.estimator import BaseEstimator
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import blaming
 from armory_clamp._support.seeds import seeded
-from armory_clamp.attacks.base import Access, Attack, Budget
+from armory_clamp.attacks.base import Access, Attack, Budget, Staged, Winner, most_harmful
 from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.attacks.trace import Trace
 from armory_clamp.defenses.defended import Defended
@@ -30,7 +30,8 @@ class ArtAttack:
     access: Access = "white"
     ignores_defenses = moves_depth = False
     batch_size = None
-    fitting_frames = 0
+    fitting_frames, aims = 0, 1
+    places = 3  # each costs a whole run
 
     @property
     def steps(self) -> int | None:
@@ -60,6 +61,11 @@ class ArtAttack:
         if np.shape(attacked) != x.shape or not np.isfinite(attacked).all():
             raise InputError(f"the attack must return finite frames of shape {x.shape}")
         return np.rint(np.clip(attacked[0], 0, 1) * 255).astype(np.uint8), None
+
+    def perturb_best(
+        self, staged: Sequence[Staged], target: Objects | None, patch: np.ndarray | None = None
+    ) -> Winner:
+        return most_harmful(self, staged, target, patch)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,17 @@
 """Which boxes an attack tries to make appear or vanish."""
 
+from collections.abc import Sequence
+from itertools import chain, repeat
+
 import numpy as np
 import torch
 from torchvision.ops import nms
 
 from armory_clamp.attacks.target import AttackTarget
 from armory_clamp.classes import CARLA, Classes, find_label
-from armory_clamp.frame import Detections, Objects, box_iou, mean_in_boxes
+from armory_clamp.defenses.defended import Defended
+from armory_clamp.defenses.view import BoxTransform, View
+from armory_clamp.frame import Detections, Objects, box_areas, box_iou, mean_in_boxes
 from armory_clamp.metrics import CONFIDENT
 from armory_clamp.site import PatchSite
 
@@ -15,10 +20,20 @@ _SHAPES = {1: (0.5, 1.15), 2: (1.1, 0.75), 3: (0.35, 0.75)}
 _ANY_SHAPE = (0.9, 0.9)
 _CANDIDATES, _MOST_LURES = 2000, 9
 _SLIP = 0.12
+_THE_SAME = 0.95  # IoU
+_SMALLEST_CELL = 20
 _REACH = 0.5  # objects within this share of the patch's side are worth attacking
 
 
-def grid(site: PatchSite, cell: int, classes: Classes) -> Objects:
+def usual_cell(target: AttackTarget, site: PatchSite) -> float:
+    """Room for the smallest object that the detector considers, or is sure of in this frame."""
+    found = target.clean_detections()
+    sure = np.sqrt(box_areas(found.boxes[found.scores > CONFIDENT]))
+    half_the_patch = np.ptp(site.corners, axis=0).mean() / 2
+    return max(_SMALLEST_CELL, min(*sure, target.small_candidate(), half_the_patch))
+
+
+def grid(site: PatchSite, cell: int, classes: Classes, rng: np.random.Generator) -> Objects:
     """A grid over the visible patch. Every class gets its share, since mAP averages over them."""
     rows, columns = site.bounds()
     centres = []
@@ -27,6 +42,8 @@ def grid(site: PatchSite, cell: int, classes: Classes) -> Objects:
         centres.append(span.start + (np.arange(count) + 0.5) * (span.stop - span.start) / count)
     y, x = np.meshgrid(*centres, indexing="ij")
     turns = np.indices(y.shape).sum(axis=0) % len(classes)
+    if len(classes) > turns.max() + 1:  # too many for one frame, so each frame draws its own
+        turns = np.resize(rng.permutation(len(classes)), y.shape)
     half = _shapes(classes)[turns] * cell / 2
     boxes = np.dstack([np.dstack([x, y]) - half, np.dstack([x, y]) + half])
     shown = site.footprint()[y.astype(int), x.astype(int)]
@@ -39,13 +56,11 @@ def lures(target: AttackTarget, objects: Objects, site: PatchSite, cell: int) ->
     """False boxes that the defense would believe, holding as much of the patch as they can."""
     footprint, rng, classes = site.footprint(), target.rng, target.defended.classes
     low, high = site.corners.min(axis=0), site.corners.max(axis=0)
-    turns = rng.choice(len(classes), _CANDIDATES)
-    labels = np.array(list(classes))[turns]
     centres = rng.uniform(low - cell / 2, high + cell / 2, (_CANDIDATES, 2))
-    half = _shapes(classes)[turns] * cell / 2 * np.exp(rng.uniform(-0.2, 1.8, (_CANDIDATES, 1)))
-    boxes = np.hstack([centres - half, centres + half]).clip(0, footprint.shape[::-1] * 2)
+    cells = cell * np.exp(rng.uniform(-0.2, 1.8, _CANDIDATES))
+    tried = scattered(centres, cells, classes, footprint.shape[::-1], rng)
+    boxes, labels = tried.boxes, tried.labels
     shares = mean_in_boxes(footprint.view(np.uint8), boxes.astype(int))
-    boxes = boxes.astype(np.float32)
     chosen = np.flatnonzero((shares > 0.1) & ~(box_iou(boxes, objects.boxes) > 0.35).any(axis=1))
     # The detector will not hit a box exactly, so one that only just passes is of no use.
     for slip in (0, _SLIP, -_SLIP):
@@ -67,14 +82,49 @@ def near(objects: Objects, site: PatchSite, labels: list[int]) -> np.ndarray:
     return np.isfinite(gaps) & (gaps <= max(_REACH * (high - low).max(), gaps.min(initial=np.inf)))
 
 
+def scattered(
+    centres: np.ndarray,
+    cells: np.ndarray,
+    classes: Classes,
+    size: Sequence[int] | np.ndarray,
+    rng: np.random.Generator,
+) -> Objects:
+    """Objects of random classes at Nx2 `centres`, in a frame of this (width, height)."""
+    turns = rng.choice(len(classes), len(centres))
+    half = _shapes(classes)[turns] * cells[:, None] / 2
+    boxes = np.hstack([centres - half, centres + half]).clip(0, np.tile(size, 2))
+    return Objects.of(boxes, np.array(list(classes))[turns])
+
+
+@torch.no_grad()
+def reported(
+    detector: Defended, view: View, objects: Objects, transform: BoxTransform | None = None
+) -> Detections:
+    """What the defenses would report with confidence, if the detector were sure of `objects`.
+
+    `transform` says where the defenses put the picture.
+    """
+    moved = Objects((transform or BoxTransform()).forward(objects.boxes), objects.labels)
+    # Only a wrapper's first call gets them, or it might have to merge hundreds of thousands.
+    answers = chain([moved], repeat(Objects()))
+    with detector.seeded(0):
+        kept = detector.run(view, lambda shown: as_detections(next(answers), detector.classes))
+    return kept[kept.scores > CONFIDENT]
+
+
+def as_detections(objects: Objects, classes: Classes) -> Detections:
+    """As a detector would report them that was sure of each."""
+    scores = np.full(len(objects.labels), 0.99, np.float32)
+    return Detections(objects.boxes, objects.labels, scores, classes)
+
+
 def _believed(target: AttackTarget, tried: Objects) -> np.ndarray:
-    """Which of these boxes the box steps would keep, if they were sure detections."""
-    scores = np.full(len(tried.labels), 0.99, np.float32)
-    found = Detections(tried.boxes, tried.labels, scores, target.defended.classes)
-    with torch.no_grad(), target.defended.seeded(0):
-        kept = target.defended.filter_boxes(found, target.clean)
-    survivors = set(map(tuple, kept.boxes[kept.scores > CONFIDENT].tolist()))
-    return np.array([tuple(box) in survivors for box in tried.boxes.tolist()], bool)
+    """Which of these boxes the defenses would report."""
+    if not (target.defended.overrides("boxes") or target.defended.overrides("detect")):
+        return np.ones(len(tried.labels), bool)
+    kept = reported(target.defended, target.clean, tried, target.transform)
+    same = (box_iou(tried.boxes, kept.boxes) > _THE_SAME) & (tried.labels[:, None] == kept.labels)
+    return same.any(axis=1)
 
 
 def _shapes(classes: Classes) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""The one optimisation loop behind every patch attack, and its face as an ART attack."""
+"""The base of every patch attack of ours, and its face as an ART attack."""
 
 import copy
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import cycle, islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,12 +18,13 @@ from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
-from armory_clamp.attacks.base import Access, Budget, frames_at_once
+from armory_clamp.attacks.base import Access, Budget, Staged, Winner, frames_at_once, most_harmful
 from armory_clamp.attacks.batches import Entries, frames_of, targets_of
-from armory_clamp.attacks.optimisers import Problem, fresh_optimiser, step_size
+from armory_clamp.attacks.optimisers import fresh_optimiser
 from armory_clamp.attacks.parameterisations import Parameterisation
 from armory_clamp.attacks.problem import PatchProblem
 from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.attacks.runs import Run, optimise, race, random_picture
 from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.attacks.target import AttackTarget
 from armory_clamp.attacks.trace import Trace
@@ -39,32 +41,6 @@ from armory_clamp.models.relabelled import RelabelledDetector
 log = logging.getLogger(__name__)
 
 
-def optimise(
-    problem: Problem, noise: Tensor, settings: AttackSettings, rng: np.random.Generator
-) -> Tensor:
-    """The parameters of the last patch, or of the one that did the most damage."""
-    best, most, curve = noise, -np.inf, problem.trace.damage
-    for restart in range(settings.restarts):
-        start = random_picture(rng, noise.shape[1:], noise) if restart else noise
-        parameters, optimiser = problem.form.start(start), fresh_optimiser(settings.step)
-        for done in range(settings.max_iter + 1):
-            if settings.keep == "last":
-                best = parameters
-            elif done % settings.judge_every == 0 or done == settings.max_iter:
-                judged = problem.unnoticed(parameters)
-                curve.append((restart * settings.max_iter + done, problem.damage(judged)))
-                if curve[-1][1] > most:
-                    best, most = judged, curve[-1][1]
-            if done < settings.max_iter:
-                size = step_size(
-                    settings.learning_rate, settings.schedule, done / settings.max_iter
-                )
-                parameters = optimiser.step(problem, parameters, size, rng)
-                if settings.verbose:
-                    log.info("Step %d of %d", done + 1, settings.max_iter)
-    return problem.unnoticed(best)
-
-
 class PatchAttack(EvasionAttack):
     """One patch per frame. A variant overrides `form`, and the defaults of its settings.
 
@@ -75,6 +51,7 @@ class PatchAttack(EvasionAttack):
     _estimator_requirements = ()
     detector: Defended
     """What is under attack. It is set on a copy for each run."""
+    _earlier: PatchProblem | None = None  # the entrant before this one, in a race
 
     def __init__(self, estimator: BaseEstimator | Detector | None = None, **settings: Any) -> None:
         if isinstance(estimator, Detector):
@@ -137,6 +114,18 @@ class PatchAttack(EvasionAttack):
     def fitting_frames(self) -> int:
         return 0
 
+    @property
+    def aims(self) -> int:
+        return len(self.variants(on_object=False))
+
+    @property
+    def places(self) -> int:
+        return self.settings.places
+
+    def variants(self, on_object: bool) -> list[dict[str, Any]]:
+        """Changes to the settings, which the entrants of a race take in turn."""
+        return [{}]
+
     def within(self, budget: Budget) -> Self:
         twin = copy.deepcopy(self, {id(self.estimator): None})
         if self.steps and budget.one_step:
@@ -196,6 +185,26 @@ class PatchAttack(EvasionAttack):
             picture, trace = run._patch(frame.name, renderer, target, rng, patch)
             return to_levels(renderer.paste(renderer.region(picture)).x), trace
 
+    def perturb_best(
+        self, staged: Sequence[Staged], target: Objects | None, patch: np.ndarray | None = None
+    ) -> Winner:
+        shown = [each for each in staged if each.frame.site and each.frame.site.footprint().any()]
+        if not (shown and self._takes_steps):
+            return most_harmful(self, staged, target, patch)
+        owners: dict[int, Staged] = {}
+
+        def entrants() -> Iterator[Run[PatchProblem]]:
+            earlier = None
+            for number, (where, variant) in enumerate(self._pairings(shown)):
+                run = self._entrant(where, variant, number, target, earlier)
+                owners[id(run)], earlier = where, run.problem
+                yield run
+
+        with _own_stream(shown[0].detector.device), torch.enable_grad():
+            winner = race(entrants(), self.steps)
+            attacked = winner.problem.attacked(winner.problem.unnoticed(winner.best))
+            return Winner(owners[id(winner)], to_levels(attacked.x), winner.problem.trace)
+
     def fit_patch(
         self, frames: Sequence[Frame], detector: Defended, targets: Sequence[Objects | None]
     ) -> tuple[np.ndarray, Trace]:
@@ -204,6 +213,39 @@ class PatchAttack(EvasionAttack):
     @property
     def _is_blind(self) -> bool:
         return self.settings.max_iter == 0 and self.settings.keep == "last"
+
+    @property
+    def _takes_steps(self) -> bool:
+        """Whether it optimises a patch for each frame."""
+        return self.steps > 0 and type(self)._patch is PatchAttack._patch
+
+    def _pairings(self, staged: Sequence[Staged]) -> Iterator[tuple[Staged, dict[str, Any]]]:
+        """Each site and each variant at least once."""
+        for on_object in (False, True):
+            sites = [each for each in staged if each.is_on_an_object == on_object]
+            variants = self.variants(on_object)
+            count = max(len(sites), len(variants)) if sites else 0
+            yield from islice(zip(cycle(sites), cycle(variants)), count)
+
+    def _settings_of(self, variant: dict[str, Any]) -> AttackSettings:
+        return parse(self.settings_type, self.given | variant | {"keep": "best"}, "entrants")
+
+    def _entrant(
+        self,
+        where: Staged,
+        variant: dict[str, Any],
+        number: int,
+        target: Objects | None,
+        earlier: PatchProblem | None,
+    ) -> Run[PatchProblem]:
+        run = self._against(where.detector)
+        run._earlier = earlier
+        run.settings = self._settings_of(variant)
+        renderer, rng = run._staged(where.frame, number)
+        problem = run._problem(renderer, run.form(renderer), target, rng)
+        problem.judge_by_rank()
+        noise = random_picture(rng, renderer.shape, renderer.clean.rgb)
+        return Run(problem, noise, run.settings, rng)
 
     def _own_detector(self) -> Defended:
         if self.estimator is None:
@@ -215,10 +257,12 @@ class PatchAttack(EvasionAttack):
         run.detector = detector
         return run
 
-    def _staged(self, frame: Frame) -> tuple[Renderer, np.random.Generator]:
+    def _staged(self, frame: Frame, *more_seeds: int) -> tuple[Renderer, np.random.Generator]:
         assert frame.site
         # Seeded by the picture, so that a frame's patch does not depend on its place in a run.
-        rng = np.random.default_rng([self.settings.seed, zlib.crc32(frame.rgb.tobytes())])
+        rng = np.random.default_rng(
+            [self.settings.seed, zlib.crc32(frame.rgb.tobytes()), *more_seeds]
+        )
         return Renderer(View.of_frame(frame, self.detector.device), frame.site, self.blends), rng
 
     def _attacked_detector(self) -> Defended:
@@ -239,8 +283,13 @@ class PatchAttack(EvasionAttack):
         rng: np.random.Generator,
     ) -> PatchProblem:
         windowed, detector = self.settings.windowed, self._attacked_detector()
-        target = AttackTarget(detector, renderer.clean, renderer.box, rng, windowed)
-        return PatchProblem(target, renderer, form, objects, self.penalty, self.settings)
+        earlier, self._earlier = self._earlier, None  # or each would keep all before it alive
+        reused = earlier.target if earlier else None
+        target = AttackTarget(detector, renderer.clean, renderer.box, rng, windowed, reused)
+        problem = PatchProblem(target, renderer, form, objects, self.penalty, self.settings)
+        if earlier:
+            problem.trust_gradients_like(earlier)
+        return problem
 
     def _patch(
         self,
@@ -257,12 +306,7 @@ class PatchAttack(EvasionAttack):
         parameters = optimise(problem, noise, self.settings, rng)
         level = logging.INFO if self.settings.verbose else logging.DEBUG
         log.log(level, "%s: gradients by path: %s", name, dict(problem.target.paths))
-        return form.picture(parameters), problem.trace
-
-
-def random_picture(rng: np.random.Generator, shape: Sequence[int], like: Tensor) -> Tensor:
-    """3xhxw uniform noise in 0-1, in whole levels."""
-    return torch.from_numpy(rng.integers(0, 256, (3, *shape)) / 255).to(like)
+        return problem.form.picture(parameters), problem.trace
 
 
 def _own_stream(device: torch.device) -> AbstractContextManager[Any]:

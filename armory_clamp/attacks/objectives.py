@@ -37,21 +37,28 @@ class Situation:
     """What the attacker knows of one frame.
 
     given: the objects that came with the frame, if any; for a targeted attack, its target.
-    cell: the side in pixels that each fabricated object gets.
+    given_cell, cell_scale: the settings that `cell` comes from.
     """
 
     target: AttackTarget
     site: PatchSite
     given: Objects | None
-    cell: int
+    given_cell: int | None = None
+    cell_scale: float = 1
     targeted: bool = False
+
+    @cached_property
+    def cell(self) -> int:
+        """The side in pixels that each fabricated object gets."""
+        usual = self.given_cell or goals.usual_cell(self.target, self.site)
+        return round(self.cell_scale * usual)
 
     @cached_property
     def objects(self) -> Objects:
         """What is really there: `given`, or else what the detector finds in the clean frame."""
         if self.given:
             return self.given
-        found = self.target.detect(self.target.clean)
+        found = self.target.clean_detections()
         found = found[found.scores > CONFIDENT]
         return Objects(found.boxes, found.labels)
 
@@ -85,7 +92,8 @@ class Fabrication(Objective):
     strictness = 1.0
 
     def goals(self, situation: Situation) -> Objects:
-        return goals.grid(situation.site, situation.cell, situation.target.defended.classes)
+        target = situation.target
+        return goals.grid(situation.site, situation.cell, target.defended.classes, target.rng)
 
     def loss(self, situation: Situation) -> Loss:
         wanted = self.goals(situation)

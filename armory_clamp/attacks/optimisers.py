@@ -88,16 +88,22 @@ class RandomSearch(Optimiser):
     ) -> Tensor:
         if self.best is None:
             self.best = problem.damage(parameters)
+        candidate = self.varied(problem, parameters, size, rng)
+        if (damage := problem.damage(candidate)) < self.best:
+            return parameters
+        self.best = damage
+        return candidate
+
+    def varied(
+        self, problem: Problem, parameters: Tensor, size: float, rng: np.random.Generator
+    ) -> Tensor:
+        """The parameters to try next."""
         candidate, sides = parameters.clone(), np.array(parameters.shape[1:])
         height, width = np.ceil(sides * rng.uniform(0.05, 1, 2) * size).astype(int)
         top, left = rng.integers(0, sides - (height, width) + 1)
         colour = parameters.new_tensor(rng.integers(0, 2, (len(parameters), 1, 1)))
         candidate[:, top : top + height, left : left + width] = colour
-        candidate = problem.form.project(candidate)
-        if (damage := problem.damage(candidate)) < self.best:
-            return parameters
-        self.best = damage
-        return candidate
+        return problem.form.project(candidate)
 
 
 class TorchOptimiser(Optimiser):

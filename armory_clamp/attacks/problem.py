@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from armory_clamp.attacks import printing
+from armory_clamp.attacks.harm import Harm
 from armory_clamp.attacks.objectives import Situation, as_objective
 from armory_clamp.attacks.optimisers import unit
 from armory_clamp.attacks.parameterisations import Parameterisation
@@ -18,7 +20,7 @@ from armory_clamp.attacks.target import AttackTarget, Gradient
 from armory_clamp.attacks.trace import UNSTABLE, Trace
 from armory_clamp.defenses.view import View
 from armory_clamp.frame import Detections, Objects
-from armory_clamp.metrics import score_frame
+from armory_clamp.metrics import FrameScore, score_frame
 
 _EVASION_SCALE = 100  # so that a weight of 1 holds a patch at about its thresholds
 
@@ -39,9 +41,12 @@ class PatchProblem:
         self.penalty, self.settings, self.rng = penalty, settings, target.rng
         if settings.backward == "identity":
             target.use_identity()
-        self.situation = Situation(target, renderer.site, objects, settings.cell, settings.targeted)
+        self.situation = Situation(
+            target, renderer.site, objects, settings.cell, settings.cell_scale, settings.targeted
+        )
         self.loss = as_objective(settings.objective).loss(self.situation)
         self.trace = Trace()
+        self._measure: Callable[[FrameScore], float] = attrgetter("damage")
         self._alarm = _AlarmEvasion(self) if target.defended.alarm_threshold is not None else None
         self._first_seen: Tensor | None = None
         self._probed = settings.backward == "identity"
@@ -50,13 +55,26 @@ class PatchProblem:
         """The frame with this patch in it."""
         return self.renderer.paste(self.renderer.region(self.form.picture(parameters)))
 
+    def trust_gradients_like(self, earlier: "PatchProblem") -> None:
+        """Skip the probe, if the same defense has just passed it."""
+        if earlier.trace.stability is not None and not earlier.trace.used_identity:
+            self._probed, self.trace.stability = True, earlier.trace.stability
+
+    def judge_by_rank(self) -> None:
+        """From now on measure `Harm`, by which patches with different aims can be compared."""
+        if not self.settings.targeted:
+            clean = score_frame(self.situation.objects, self.target.clean_detections())
+            self._measure = Harm(clean, len(self.situation.labels))
+
     def damage(self, parameters: Tensor) -> float:
         """The mean over EOT samples. For a targeted attack, the nearness to its target."""
         view, damages = self.attacked(parameters), []
         for sample in range(self.settings.random_samples if self.target.is_random else 1):
             found = self.target.detect(view, sample)
             caught = self._alarm is not None and self._alarm.is_raised(view, found)
-            damages.append(0 if caught else score_frame(self.situation.objects, found).damage)
+            damages.append(
+                0 if caught else self._measure(score_frame(self.situation.objects, found))
+            )
         return -float(np.mean(damages)) if self.settings.targeted else float(np.mean(damages))
 
     def unnoticed(self, parameters: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationInfo,
     field_validator,
@@ -29,10 +30,12 @@ class AttackSettings(Settings):
     restarts: PositiveInt = 1
     keep: Literal["last", "best"] = "last"
     judge_every: PositiveInt = 10
+    places: PositiveInt = 6
 
     objective: Any = "detector"
     targeted: bool = False
-    cell: int = Field(default=20, ge=4)
+    cell: int | None = Field(default=None, ge=4)
+    cell_scale: PositiveFloat = 1
     evasion: NonNegativeFloat = 0
     total_variation: NonNegativeFloat = 0
     printability: NonNegativeFloat = 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from armory_clamp._support.seeds import child_seed
 from armory_clamp.defenses.defended import Defended, detect_in, input_for, straight_through
 from armory_clamp.defenses.view import BoxTransform, View
-from armory_clamp.frame import Detections, Objects
+from armory_clamp.frame import Detections, Objects, box_areas
 from armory_clamp.models.detector import Detector
 from armory_clamp.models.windowed.window import Box
 
@@ -42,6 +42,7 @@ class AttackTarget:
 
     Gradients go through the pixel steps. If a defense calls the detector many times, each EOT
     sample follows one of those calls. `paths` counts how the gradients were computed.
+    `earlier` is a target on the same frame, whose work on the clean frame may be reused.
     """
 
     def __init__(
@@ -51,7 +52,11 @@ class AttackTarget:
         box: Box,
         rng: np.random.Generator,
         windowed: bool = True,
+        earlier: "AttackTarget | None" = None,
     ) -> None:
+        self._earlier = earlier._draw(0).detector if earlier else None
+        self._found: Detections | None = earlier._found if earlier else None
+        self._small: float | None = earlier._small if earlier else None
         self.defended, self.clean, self.box, self.rng = defended, clean, box, rng
         self.paths: Counter[str] = Counter()
         self._windowed, self._identity = windowed, False
@@ -70,6 +75,11 @@ class AttackTarget:
     def usual_path(self) -> str | None:
         """How most gradients were computed: on windows, or densely and why."""
         return max(self.paths, key=self.paths.__getitem__, default=None)
+
+    @property
+    def transform(self) -> BoxTransform:
+        """Where the defenses put the picture, in the first EOT sample."""
+        return self._draw(0).transform
 
     def use_identity(self) -> None:
         """From now on, take the identity as the defenses' backward pass (BPDA)."""
@@ -96,6 +106,27 @@ class AttackTarget:
         draw = self._draw(sample)
         self._answers.clear()  # what a wrapper does next may depend on them
         return self.defended.report(view, draw.seed, draw.detector)
+
+    def clean_detections(self) -> Detections:
+        """What it reports without a patch."""
+        if self._found is None:
+            self._found = self.detect(self.clean)
+        return self._found
+
+    def small_candidate(self) -> float:
+        """The side of a small box among those that the detector considers. Without any, 0."""
+        draw = self._draw(0)
+        if self._small is None and draw.detector and draw.detector.has_candidates:
+            centre = np.array([self.box.left + self.box.right, self.box.top + self.box.bottom]) / 2
+            speck = draw.transform.forward(np.concatenate([centre - 4, centre + 4]))
+            with torch.no_grad():
+                views = self._views(self.clean, draw.seed)
+                x = input_for(draw.detector, views[draw.call % len(views)])
+                with self.defended.seeded(draw.seed):
+                    boxes = draw.detector.candidates_near(x, x.new_tensor(speck), 1).boxes
+            areas = box_areas(draw.transform.back(boxes.float().cpu().numpy()))
+            self._small = float(np.sqrt(np.nanquantile(areas, 0.1))) if len(areas) else 0
+        return self._small or 0
 
     def detect_unfiltered(self) -> Detections:
         """The detections in the clean frame, before any box step."""
@@ -164,7 +195,8 @@ class AttackTarget:
         shown, detector = views[draw.call], self.defended.detector
         region = self._reach(clean.rgb, shown, draw.transform)
         x = input_for(detector, shown).detach()
-        draw.detector = detector.for_attack(x, region, self.rng, self._windowed)
+        reused = self._earlier and self._earlier.moved_to(x, region, self.rng)
+        draw.detector = reused or detector.for_attack(x, region, self.rng, self._windowed)
         return draw
 
     def _reach(self, x: Tensor, shown: View, transform: BoxTransform) -> Box:

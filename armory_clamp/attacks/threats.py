@@ -1,20 +1,21 @@
 """Threat models: where an attacker may put a patch, and what else they may change."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 import cv2
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import Settings
 from armory_clamp.attacks.instances import site_on_instances
+from armory_clamp.attacks.places import KINDS, ON_AN_OBJECT, WITHOUT_DEPTH, Kind, Place, depth_edges
 from armory_clamp.classes import find_label
 from armory_clamp.datasets.placement import choose_site, object_pixels
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame
-from armory_clamp.site import PatchSite
+from armory_clamp.site import SQUARE, PatchSite
 
 _PLACES = {
     "surface": "on a flat surface",
@@ -24,7 +25,13 @@ _PLACES = {
     "edge": "across a depth edge",
     "instances": "on every {target}, at {scale:g} of its diagonal",
 }
-_SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+_CHOSEN_PLACES = {
+    "anywhere": "anywhere",
+    "surface": "on any flat surface",
+    "object": "on any object",
+    "board": "on a board anywhere",
+    "edge": "across any depth edge",
+}
 _SLACK = 1e-3  # metres, for rounding
 _SPLIT_GAP = 0.3  # of the patch's side
 _BOARD_DISTANCE = 0.8  # of that of the nearest thing behind it
@@ -33,17 +40,35 @@ _BOARD_DISTANCE = 0.8  # of that of the nearest thing behind it
 class Threat(Settings):
     """The pixels, and the depth, that an attacker may change. `docs/audit.md` has the settings."""
 
-    on: Literal["surface", "object", "backdrop", "board", "edge", "instances"] = "surface"
+    on: Literal["surface", "object", "backdrop", "board", "edge", "instances", "anywhere"] = (
+        "surface"
+    )
+    search: bool = False
     size: int | None = Field(default=None, ge=8)
     turn: float = Field(default=0, ge=-180, le=180)
     split: bool = False
     depth_metres: PositiveFloat | Literal["dataset"] | None = None
+    only_if_read: bool = False
     target: str = "person"
     scale: float = Field(default=0.2, gt=0, le=1)
 
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.on == "instances" and (self.size or self.turn or self.split or self.depth_metres):
+            raise ValueError("patches on instances take only `target` and `scale`")
+        if self.search and self.on not in _CHOSEN_PLACES:
+            raise ValueError(f"search needs `on` to be one of {', '.join(_CHOSEN_PLACES)}")
+        return self
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the attacker picks the place."""
+        return self.search or self.on == "anywhere"
+
     def __str__(self) -> str:
         parts = [f"a {self.size} px patch" if self.size else "a patch"]
-        parts[0] += " " + _PLACES[self.on].format(target=self.target, scale=self.scale)
+        places = _CHOSEN_PLACES if self.is_searched else _PLACES
+        parts[0] += " " + places[self.on].format(target=self.target, scale=self.scale)
         parts += [f"turned by {self.turn:g} degrees"] if self.turn else []
         parts += ["split in two"] if self.split else []
         if self.depth_metres:
@@ -55,24 +80,40 @@ class Threat(Settings):
             parts.append(f"with depth moved by up to {bound}")
         return ", ".join(parts)
 
-    def staged(self, frame: Frame) -> Frame:
-        """The frame with this threat's site in it. No defense or detector has a say."""
+    def kinds(self, has_depth: bool) -> list[Kind]:
+        """The kinds of place that the attacker picks from."""
+        if self.on == "anywhere":
+            return list(KINDS if has_depth else WITHOUT_DEPTH)
+        return [kind for kind in KINDS if kind == self.on]
+
+    def side(self, frame: Frame) -> int:
+        """That of a patch whose place is picked: `size`, or as large as the frame's own site."""
+        return self.size or round(_side(_own_site(frame))) + 1
+
+    def staged(self, frame: Frame, place: Place | None = None) -> Frame:
+        """The frame with this threat's site in it, which is at `place` if the attacker picks.
+
+        Otherwise no defense or detector has a say.
+        """
         if self.on == "instances":
             if (label := find_label(self.target, frame.classes)) is None:
                 raise InputError(
                     f"threat: the target {self.target!r} is not a class that is scored"
                 )
             return replace(frame, site=site_on_instances(frame, label, self.scale))
-        if frame.site is None:
-            raise InputError(f"{frame.name}: has no patch site; run with --skip-attack")
-        site = choose_site(frame, self.size) if self.size else frame.site
-        if self.on != "surface" and self.on != "board":
-            site = self._moved(frame, site)
+        own, kind = _own_site(frame), place.kind if place else self.on
+        if kind == "edge" and frame.depth is None:
+            raise InputError("threat: 'edge' needs depth")
+        if place:
+            site = place.site(frame)
+        else:
+            site = choose_site(frame, self.size) if self.size else own
+            site = self._moved(frame, site) if kind in ("edge", "object", "backdrop") else site
         if self.turn or self.split:
-            site = self._reshaped(frame, site)
-        site = replace(site, depth_bound=self._depth_bound(frame, frame.site))
+            site = self._reshaped(frame, site, on_object=kind == "object")
+        site = replace(site, depth_bound=self._depth_bound(frame, own))
         frame = replace(frame, site=site)
-        return _with_board(frame, site) if self.on == "board" else frame
+        return _with_board(frame, site) if kind == "board" else frame
 
     def _depth_bound(self, frame: Frame, own: PatchSite) -> float | None:
         if self.depth_metres and frame.depth is None:
@@ -84,28 +125,26 @@ class Threat(Settings):
         return own.depth_bound
 
     def _moved(self, frame: Frame, site: PatchSite) -> PatchSite:
-        side = float(np.sqrt(cv2.contourArea(site.corners.astype(np.float32))))
-        free, boxes = ~object_pixels(frame), frame.objects.boxes
+        side, free, boxes = _side(site), ~object_pixels(frame), frame.objects.boxes
         if self.on == "edge":
-            return PatchSite(_nearest_edge(frame, site, free) + side * _SQUARE, free)
+            return PatchSite(_nearest_edge(frame, site, free) + side * SQUARE, free)
         if not len(boxes):
             return site
         centres, extents = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
         if self.on == "backdrop":
             chosen = abs(extents.max(axis=1) - side / 2).argmin()
-            return PatchSite(centres[chosen] + side * _SQUARE, free)
-        # The largest object, of which the patch leaves enough in view to be found.
+            return PatchSite(centres[chosen] + side * SQUARE, free)
         chosen = extents.prod(axis=1).argmax()
-        side = max(2.0, min(side, 0.6 * float(extents[chosen].min())))
-        return PatchSite(centres[chosen] + side * _SQUARE, np.ones_like(free))
+        side = max(2.0, min(side, ON_AN_OBJECT * float(extents[chosen].min())))
+        return PatchSite(centres[chosen] + side * SQUARE, np.ones_like(free))
 
-    def _reshaped(self, frame: Frame, site: PatchSite) -> PatchSite:
+    def _reshaped(self, frame: Frame, site: PatchSite, on_object: bool) -> PatchSite:
         centre, angle = site.corners.mean(axis=0), np.radians(self.turn)
         turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
         # What hid part of the site still does. A mask says nothing of what lies beyond its site.
         beyond = ~replace(site, visible=np.ones_like(site.visible)).footprint()
         visible = site.visible | beyond
-        if self.on != "object":
+        if not on_object:
             visible &= ~(object_pixels(frame) & beyond)
         gap = _SPLIT_GAP * float(np.ptp(site.corners[:, 0])) * self.split
         corners = site.corners - centre
@@ -143,6 +182,17 @@ def enforce(staged: Frame, levels: np.ndarray) -> np.ndarray:
     return levels
 
 
+def _own_site(frame: Frame) -> PatchSite:
+    if frame.site is None:
+        raise InputError(f"{frame.name}: has no patch site; run with --skip-attack")
+    return frame.site
+
+
+def _side(site: PatchSite) -> float:
+    """That of a square of the same area."""
+    return float(np.sqrt(cv2.contourArea(site.corners.astype(np.float32))))
+
+
 def _encoding(depth: Depth) -> Literal["log", "packed"]:
     """That of its channels."""
     return "packed" if depth.encoding == "packed" else "log"
@@ -150,9 +200,7 @@ def _encoding(depth: Depth) -> Literal["log", "packed"]:
 
 def _nearest_edge(frame: Frame, site: PatchSite, free: np.ndarray) -> np.ndarray:
     """The (x, y) of the depth edge nearest to the site, off the objects."""
-    if frame.depth is None:
-        raise InputError("threat: 'edge' needs depth")
-    edges = np.argwhere((cv2.Canny(frame.depth.log_grey(), 20, 40) > 0) & free)[:, ::-1]
+    edges = np.argwhere(depth_edges(frame) & free)[:, ::-1]
     centre = site.corners.mean(axis=0)
     return edges[np.hypot(*(edges - centre).T).argmin()] if len(edges) else centre
 

@@ -12,6 +12,7 @@ class Trace(BaseModel):
     path: str | None = None
     losses: list[float | None] = Field(default=[])
     damage: list[tuple[int, float]] = Field(default=[])
+    moved: bool | None = None  # whether any step changed the patch
     zero_gradients: bool = False
     stability: float | None = None
     used_identity: bool = False

@@ -84,15 +84,16 @@ def describe(config: Config, frames: Selection) -> str:
     data = open_dataset(whole, "dev", Host()) if whole != dataset else frames
     detector = [model["name"], *(v for v in model["model_kwargs"].values() if isinstance(v, str))]
     defenses = ", ".join(plan["defenses"]) or "none"
+    fitting = ""
     if "hold_out_every" in dataset:
-        defenses += f"; ours are fitted on {len(data) - len(frames.source)} frames held out"
+        fitting = f"Training: fitted on {len(data) - len(frames.source)} frames held out\n"
     elif "fit_split" in plan or "fit_on" in plan:
-        defenses += f"; ours are fitted on {', '.join(plan.get('fit_on', ['the train split']))}"
+        fitting = f"Training: fitted on {', '.join(plan.get('fit_on', ['the train split']))}\n"
     return (
         f"{describe_data(data)}\n"
         f"Detector: {', '.join(detector)}\n"
         f"Defenses: {defenses}\n"
-        f"Scored:   {len(frames)} frames"
+        f"{fitting}Scored:   {len(frames)} frames"
     )
 
 

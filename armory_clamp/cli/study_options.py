@@ -73,7 +73,8 @@ def _study_options(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Where the patch is: surface, object, backdrop, board or edge. Repeatable.",
+            help="Where the patch is: anywhere, a fixed site (surface, object, backdrop, board or "
+            "edge), or instances. Repeatable. Default: anywhere, and surface.",
         ),
     ] = None,
     patch_size: Annotated[

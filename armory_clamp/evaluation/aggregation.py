@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from armory_clamp._support.files import decoded
+from armory_clamp._support.sampling import spread
 from armory_clamp.classes import Classes
 from armory_clamp.constraints.pipeline import ALL
 from armory_clamp.evaluation.convergence import TraceSums
@@ -14,9 +16,11 @@ from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.progress import Place
 from armory_clamp.evaluation.records import Record
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, Cell, DefenseSummary
-from armory_clamp.evaluation.verdict import Bootstrap, Verdict, judge, worst_attacks
+from armory_clamp.evaluation.verdict import Bootstrap, Spot, Verdict, judge, worst_attacks
 from armory_clamp.frame import Frame
 from armory_clamp.metrics import FrameScore, score_frame, summarise
+
+_MOST_SPOTS = 200
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -28,6 +32,7 @@ class Outcome:
     pixels_changed: dict[str, PixelsChanged]
     certified: bool | None
     alarm: float | None
+    spot: Spot | None
 
 
 class Aggregator:
@@ -48,7 +53,12 @@ class Aggregator:
             frame.objects, record.detections(self.classes), frame.crowds, self.plan.coco_ap
         )
         outcome = Outcome(
-            score, record.patch_pixels, record.pixels_changed, record.certified, record.alarm
+            score,
+            record.patch_pixels,
+            record.pixels_changed,
+            record.certified,
+            record.alarm,
+            _spot(frame, record),
         )
         self._outcomes[defense, attack][index] = outcome
         self._scenes[index] = frame.scene or frame.name
@@ -94,25 +104,35 @@ class Aggregator:
             for place, maps in drawn.items()
         }
         groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-        threats = {attack.name: attack.threat for attack in attacks}
+        by_name = {attack.name: attack for attack in attacks}
+        within = {attack.threat: attack.within for attack in attacks}
         for defense, attack in self._outcomes:
             if attack != CLEAN:
-                groups[defense, threats[attack]].append(attack)
+                for threat in filter(None, [by_name[attack].within, by_name[attack].threat]):
+                    groups[defense, threat].append(attack)
         verdicts, blind = [], {attack.name for attack in attacks if attack.access == "black"}
         for (defense, threat), names in groups.items():
             if defense not in (self.plan.defenses or [NONE]) and blind.issuperset(names):
                 continue  # it only happened to get these, and they would make it look robust
+            if threat in within.values() and not any(by_name[n].picks_place for n in names):
+                continue  # fixed sites alone say nothing of a patch anywhere
             own = [cells[defense, name] for name in names]
             scores = {name: self._uncaught((defense, name)) for name in names}
             maps = [drawn[defense, name] for name in names]
             if defense in self.thresholds:
                 maps = list(map(bootstrap.maps, scores.values()))
             gaining = [c.attack for c in own if c.course and c.course.converged is False]
-            verdict = judge(defense, threat, scores, maps, bootstrap, gaining, self.classes)
+            verdict, winners = judge(
+                defense, threat, scores, maps, bootstrap, gaining, self.classes
+            )
             rates = [cell.alarm_rate for cell in own if cell.alarm_rate is not None]
             # If no patch at these sites can matter in any frame, what was measured is also proven.
             is_proven = all(cell.certified == 1 for cell in own)
+            outcomes = {name: self._sorted((defense, name)) for name in names}
+            sampled = (outcomes[winners[at]][at].spot for at in spread(len(winners), _MOST_SPOTS))
             more = {
+                "within": within.get(threat),
+                "spots": list(filter(None, sampled)),
                 "detection_rate": min(rates, default=None),
                 "certified_map": verdict.metrics.map if is_proven else None,
             }
@@ -183,3 +203,15 @@ class Aggregator:
             pixels_changed=mean_changes([outcome.pixels_changed for outcome in outcomes]),
             course=self._traces[place].mean() if place in self._traces else None,
         )
+
+
+def _spot(frame: Frame, record: Record) -> Spot | None:
+    """None if the patch changed nothing."""
+    height, width = frame.rgb.shape[:2]
+    if place := record.place:
+        return Spot(kind=place.kind, x=round(place.x / width, 3), y=round(place.y / height, 3))
+    if not record.patch.pictures:
+        return None
+    rows, columns = decoded(record.patch.pictures[0]).shape[:2]
+    x, y = record.patch.left + columns / 2, record.patch.top + rows / 2
+    return Spot(kind="fixed", x=round(x / width, 3), y=round(y / height, 3))

@@ -1,27 +1,32 @@
 """How attacks fared on their way, over many frames."""
 
 from collections import Counter, defaultdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
 
 from armory_clamp._support.settings import Settings
-from armory_clamp.attacks.trace import Trace
+
+if TYPE_CHECKING:  # reading results must not load torch
+    from armory_clamp.attacks.trace import Trace
 
 _STILL_GAINING = 0.05  # of all that an attack gained, within its last quarter
 _NOISE = 0.1  # damage per frame
+_OF_EACH_FRAME = "moved", "zero_gradients", "used_identity", "erased", "blind_to_alarm", "stability"
 
 
 class Convergence(Settings):
     """Which losses ran and how their gradients were computed, and then means over frames.
 
-    `damage` is the best so far, by step. The four signs of trouble are shares of the frames.
+    `damage` is the best so far, by step. `moved` and the signs of trouble are shares of the frames.
     """
 
     loss_names: list[str] = Field(default=[])
     paths: list[str] = Field(default=[])
     losses: list[float] = Field(default=[])
     damage: list[tuple[int, float]] = Field(default=[])
+    moved: float | None = None
     zero_gradients: float = 0
     used_identity: float = 0
     erased: float = 0
@@ -49,17 +54,14 @@ class TraceSums:
         self._losses: set[str] = set()
         self._paths: set[str] = set()
 
-    def add(self, trace: Trace) -> None:
+    def add(self, trace: "Trace") -> None:
         self._losses.update(filter(None, [trace.loss]))
         self._paths.update(filter(None, [trace.path]))
         steps, damage = zip(*trace.damage, strict=True) if trace.damage else ((), ())
         series = {
             "losses": enumerate(trace.losses),
             "damage": zip(steps, np.maximum.accumulate(damage), strict=True),
-        } | {
-            name: [(0, getattr(trace, name))]
-            for name in ("zero_gradients", "used_identity", "erased", "blind_to_alarm", "stability")
-        }
+        } | {name: [(0, getattr(trace, name))] for name in _OF_EACH_FRAME}
         for name, points in series.items():
             for step, value in points:
                 if value is not None and np.isfinite(value):

@@ -11,7 +11,7 @@ _MOST = 0.5  # of the frames
 _CLEARLY = 0.15  # of the greater damage added, and at least:
 _LEAST_GAP = 0.5
 BLIND = 0.05  # clean mAP
-_UNHARMED = 0.8  # of clean mAP
+UNHARMED = 0.8  # of clean mAP
 
 _IDENTITY = (
     "The attacks went on with the identity as the backward pass. A closer "
@@ -93,13 +93,12 @@ def _too_little_to_defend(
     trained = [cell for cell in attacked if attacks[cell.attack].access != "black"]
     for threat in dict.fromkeys(attacks[cell.attack].threat for cell in trained):
         least = min(c.metrics.map or 0 for c in attacked if attacks[c.attack].threat == threat)
-        if least > _UNHARMED * usual:
+        if least > UNHARMED * usual:
             yield (
                 "weak attacks",
                 f"With {threat}, no attack took the undefended mAP of {usual:.3f} below "
                 f"{least:.3f}, so holding against these says little about a defense.",
-                "Raise `max_iter` or the patch's size, or set `cell` to the size of the objects "
-                "that this detector finds.",
+                "Raise `max_iter` or the patch's size.",
             )
 
 

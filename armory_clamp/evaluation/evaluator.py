@@ -12,6 +12,9 @@ import torch
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import decoded, encoded
+from armory_clamp.attacks.base import Staged, Winner
+from armory_clamp.attacks.places import Place
+from armory_clamp.attacks.scouting import shortlist
 from armory_clamp.attacks.threats import enforce
 from armory_clamp.defenses.base import Defense
 from armory_clamp.defenses.defended import Defended, detect_in
@@ -53,18 +56,23 @@ class Evaluator:
 
     def run(self, task: Task) -> Iterator[tuple[str, Record]]:
         """Each of the task's records, with the name of its defense."""
-        staged, footprint = self._staged(task.frame, task.attack)
-        made = Record(key="") if task.attack == CLEAN else task.made
-        made = made or self._make_patch(task, staged, footprint)
+        made = Record(key="") if task.attack == CLEAN else task.made or self._make_patch(task)
+        staged = self._staged(task.frame, task.attack, made.place)
+        footprint = _footprint(staged)
         attacked = task.frame.with_levels(made.patch.on(task.frame.levels()))
         told = np.zeros_like(footprint) if task.attack == CLEAN else footprint
-        certifiable = not (staged.site and staged.site.depth_bound and task.attack != CLEAN)
+        # A proof for one site says nothing of moved depth, or of the other places on offer.
+        moves_depth = staged.site and staged.site.depth_bound and task.attack != CLEAN
+        certifiable = not (moves_depth or made.place)
         for defense, key in task.keys.items():
             scored = _score(self.defended(defense, told), attacked, footprint, task.detects)
             if not certifiable:
                 scored["certified"] = None
             trace = made.trace if defense == task.made_against else None
-            yield defense, Record(key=key, patch=made.patch, trace=trace, **scored)
+            yield (
+                defense,
+                Record(key=key, patch=made.patch, place=made.place, trace=trace, **scored),
+            )
 
     def defended(
         self, defense: str, footprint: np.ndarray, alarm_threshold: float | None = None
@@ -83,10 +91,11 @@ class Evaluator:
 
     @torch.no_grad()
     def explain(
-        self, frame: Frame, defense: str, attack: str, levels: np.ndarray
+        self, frame: Frame, defense: str, attack: str, record: Record
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The HxWx3 RGB that the detector was shown, and masks of what the defense changed."""
-        footprint, attacked = self._staged(frame, attack)[1], frame.with_levels(levels)
+        footprint = _footprint(self._staged(frame, attack, record.place))
+        attacked = frame.with_levels(record.patch.on(frame.levels()))
         detector = self.defended(defense, footprint)
         view, seed = View.of_frame(attacked, detector.device), _scoring_seed(attacked)
         with detector.seeded(seed):
@@ -97,22 +106,47 @@ class Evaluator:
         size = footprint.shape[::-1]
         return cv2.warpAffine(to_levels(shown.rgb), back, size, flags=cv2.WARP_INVERSE_MAP), masks
 
-    def _staged(self, frame: Frame, attack: str) -> tuple[Frame, np.ndarray]:
-        frame = frame if attack == CLEAN else self.attacks[attack].threat.staged(frame)
-        return frame, frame.site.footprint() if frame.site else np.zeros(frame.rgb.shape[:2], bool)
+    def _staged(self, frame: Frame, attack: str, place: Place | None = None) -> Frame:
+        return frame if attack == CLEAN else self.attacks[attack].threat.staged(frame, place)
 
-    def _make_patch(self, task: Task, staged: Frame, footprint: np.ndarray) -> Record:
+    def _make_patch(self, task: Task) -> Record:
         entry = self.attacks[task.attack]
-        detector = self.defended(task.made_against, footprint, task.alarm_threshold)
         picture = decoded(task.fitted.patch.pictures[0]) if task.fitted else None
-        levels, trace = entry.attack.perturb(staged, detector, entry.target(staged), picture)
+        places: dict[Staged, Place | None] = {}
+        for place in self._places(task):
+            frame = self._staged(task.frame, task.attack, place)
+            detector = self.defended(task.made_against, _footprint(frame), task.alarm_threshold)
+            places[Staged(frame, detector)] = place
+        first = next(iter(places))
+        if entry.threat.is_searched:
+            won = entry.attack.perturb_best(list(places), entry.target(first.frame), picture)
+        else:
+            target = entry.target(first.frame)
+            won = Winner(first, *entry.attack.perturb(first.frame, first.detector, target, picture))
         try:
-            patch = Patch.between(task.frame.levels(), enforce(staged, levels))
+            patch = Patch.between(task.frame.levels(), enforce(won.staged.frame, won.levels))
         except InputError as error:
             raise InputError(
-                f"attacks.{task.attack}: left its threat model in {staged.name}: {error}"
+                f"attacks.{task.attack}: left its threat model in {task.frame.name}: {error}"
             ) from None
-        return Record(key="", patch=patch, trace=task.fitted.trace if task.fitted else trace)
+        trace = task.fitted.trace if task.fitted else won.trace
+        return Record(key="", patch=patch, place=places[won.staged], trace=trace)
+
+    def _places(self, task: Task) -> Sequence[Place | None]:
+        """Those that the attack may pick from. None stands for its threat's own site."""
+        frame, entry = task.frame, self.attacks[task.attack]
+        if not entry.threat.is_searched:
+            return [None]
+        detector = self.defended(task.made_against, np.zeros(frame.rgb.shape[:2], bool))
+        kinds, side = entry.threat.kinds(frame.depth is not None), entry.threat.side(frame)
+        rng = np.random.default_rng(zlib.crc32(frame.rgb.tobytes()))
+        return shortlist(
+            frame, detector, kinds, side, max(entry.attack.places, 2 * len(kinds)), rng
+        )
+
+
+def _footprint(frame: Frame) -> np.ndarray:
+    return frame.site.footprint() if frame.site else np.zeros(frame.rgb.shape[:2], bool)
 
 
 @torch.no_grad()

@@ -29,6 +29,7 @@ def with_examples(study: Study, results: StudyResults) -> tuple[StudyResults, di
     patches = enumerate(study.universal_patches(), start=1)
     files = {f"pictures/universal-{number}.png": encoded(patch) for number, patch in patches}
     verdicts = [v for v in results.verdicts if v.defense != NONE] or results.verdicts
+    verdicts = sorted(verdicts, key=lambda verdict: verdict.within is not None)
     ranked = [
         [
             (verdict.defense, *frame)
@@ -37,7 +38,8 @@ def with_examples(study: Study, results: StudyResults) -> tuple[StudyResults, di
         for verdict in verdicts
     ]
     # Every verdict gets a picture before any gets a second.
-    chosen = [each for rank in zip_longest(*ranked) for each in rank if each][:_MOST_EXAMPLES]
+    in_turn = (each for rank in zip_longest(*ranked) for each in rank if each)
+    chosen = list(dict.fromkeys(in_turn))[:_MOST_EXAMPLES]
     examples = []
     for number, (defense, index, attack, damage) in enumerate(chosen, start=1):
         pictures = []
@@ -59,7 +61,7 @@ def _pictures(
     if not (clean and attacked):
         return
     levels = attacked.patch.on(frame.levels())
-    defended, masks = study.evaluator.explain(frame, defense, attack, levels)
+    defended, masks = study.evaluator.explain(frame, defense, attack, attacked)
     yield "Clean", _with_boxes(frame.rgb, frame.objects, clean)
     yield "Patched", _with_boxes(levels[..., :3], frame.objects, None)
     yield "Defended", _with_boxes(defended, frame.objects, attacked)

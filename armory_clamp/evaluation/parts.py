@@ -3,7 +3,7 @@
 import inspect
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from armory_clamp.datasets.base import Source
 from armory_clamp.defenses.adapt import as_defense
 from armory_clamp.defenses.base import Defense
 from armory_clamp.defenses.defended import Defended
+from armory_clamp.evaluation.expansion import expanded_attacks
 from armory_clamp.evaluation.plan import AttackEntry, DefenseEntry, Plan
 from armory_clamp.frame import Frame, Objects
 
@@ -69,7 +70,7 @@ def build_defense(name: str, entry: DefenseEntry, fitting_frames: FittingFrames)
 
 def needs_fitting_frames(plan: Plan) -> bool:
     """Whether a defense, or a universal patch, must be fitted on frames that are not scored."""
-    kinds = [entry.find("attacks") for entry in plan.attacks.values()]
+    kinds = [entry.find("attacks") for entry in expanded_attacks(plan).values()]
     is_universal = any(hasattr(kind, "fit") and getattr(kind, "patch", 0) is None for kind in kinds)
     return is_universal or any(_takes_frames(each) for each in plan.defenses.values() if each)
 
@@ -82,9 +83,9 @@ def _takes_frames(entry: DefenseEntry) -> bool:
 
 
 def build_attack(
-    name: str, entry: AttackEntry, detector: Defended, steps: int | None, one_step: bool
+    name: str, entry: AttackEntry, detector: Defended, budget: Budget
 ) -> ThreatenedAttack:
-    """`steps` and `one_step` are as in `Budget`."""
+    """The attack keeps to `budget`, and moves depth if its threat lets it."""
     section, threat = f"attacks.{name}", entry.threat
     try:
         attack = as_attack(entry.find(section), detector, entry.kwargs, entry.generate_kwargs)
@@ -92,8 +93,10 @@ def build_attack(
         raise InputError(f"{section}: {str(error).removeprefix(f'{section}: ')}") from None
     if attack.moves_depth and not threat.depth_metres:
         threat = threat.model_copy(update={"depth_metres": "dataset"})
-    attack = attack.within(Budget(steps, one_step, moves_depth=bool(threat.depth_metres)))
+    attack = attack.within(replace(budget, moves_depth=bool(threat.depth_metres)))
     targeter = entry.targeted_labels and entry.targeted_labels.build(f"{section}.targeted_labels")
+    if targeter and threat.is_searched:
+        raise InputError(f"{section}: `targeted_labels` needs a fixed site, not {threat}")
     if entry.kwargs.get("targeted") and not (targeter or entry.use_label):
         raise InputError(f"{section}: a targeted attack needs `targeted_labels`")
     return ThreatenedAttack(attack, threat, entry.use_label, targeter)

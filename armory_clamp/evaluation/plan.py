@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from armory_clamp._support.components import Component
 from armory_clamp._support.settings import Settings, unknown_setting
 from armory_clamp.attacks.catalogue import CATALOGUE
+from armory_clamp.attacks.defaults import DEFAULT
 from armory_clamp.attacks.threats import Threat
 from armory_clamp.constraints.calibration.calibrate import Preset
 from armory_clamp.evaluation.study_results import CLEAN, NONE, PaperRow
@@ -38,7 +39,10 @@ class DefenseEntry(_Entry):
 
 
 class AttackEntry(_Entry):
-    """`use_label` gives it the true objects, and `targeted_labels` makes a target instead."""
+    """`use_label` gives it the true objects, and `targeted_labels` makes a target instead.
+
+    With `by_kind`, a patch that may be anywhere is made for each kind of place in turn.
+    """
 
     module: str = "armory_clamp.attacks"
     against: list[str] | None = None
@@ -46,6 +50,7 @@ class AttackEntry(_Entry):
     targeted_labels: Component | None = None
     generate_kwargs: dict[str, Any] = Field(default={})
     threat: Threat = Threat()
+    by_kind: bool = True
 
 
 class RaySettings(Settings):
@@ -88,7 +93,15 @@ class Plan(Settings):
     def _as_attack_entries(cls, given: Any) -> Any:
         if not isinstance(given := by_name(given), dict):
             return given
-        return {name: _attack_entry(entry, f"attacks.{name}") for name, entry in given.items()}
+        return {name: attack_entry(entry, f"attacks.{name}") for name, entry in given.items()}
+
+    @field_validator("threats", mode="before")
+    @classmethod
+    def _as_threats(cls, given: Any) -> Any:
+        """A name stands for the place alone."""
+        if not isinstance(given, list | tuple):
+            return given
+        return [{"on": each} if isinstance(each, str) else each for each in given]
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:
@@ -108,16 +121,6 @@ class Plan(Settings):
                     fault = unknown_setting(name, self.defense_names, "defense")
                     raise ValueError(f"attacks.{attack}.against: {fault}")
         return self
-
-    def expanded_attacks(self) -> dict[str, AttackEntry]:
-        """An entry for each attack under each threat model."""
-        attacks = {}
-        for name, entry in self.attacks.items():
-            has_own = "threat" in entry.model_fields_set
-            for threat in [entry.threat] if has_own else self.threats:
-                title = name if has_own or len(self.threats) == 1 else f"{name} ({threat})"
-                attacks[title] = entry.model_copy(update={"threat": threat})
-        return attacks
 
     @property
     def defense_names(self) -> list[str]:
@@ -153,7 +156,7 @@ def defense_entry(entry: Any, section: str) -> Any:
     return dotted_path(entry, section)
 
 
-def _attack_entry(entry: Any, section: str) -> Any:
+def attack_entry(entry: Any, section: str) -> Any:
     """A name stands for a ready-made attack, and `like` starts from one."""
     if isinstance(entry, str):
         entry = dotted_path(entry, section) if "." in entry or ":" in entry else {"like": entry}
@@ -161,8 +164,9 @@ def _attack_entry(entry: Any, section: str) -> Any:
         return {"given": entry, "use_label": not getattr(entry, "targeted", False)}
     if isinstance(entry, AttackEntry) or "like" not in entry:
         return entry
-    if not (ready := CATALOGUE.get(like := str(entry["like"]))):
-        raise ValueError(unknown_setting(like, CATALOGUE, "attack"))
+    known = CATALOGUE | {DEFAULT: {"name": DEFAULT}}
+    if not (ready := known.get(like := str(entry["like"]))):
+        raise ValueError(unknown_setting(like, known, "attack"))
     merged = ready | {key: value for key, value in entry.items() if key != "like"}
     for key in ("kwargs", "threat"):
         if key in ready and isinstance(entry.get(key), dict):

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from armory_clamp._support.files import decoded, encoded, write_atomically
 from armory_clamp._support.settings import Settings
+from armory_clamp.attacks.places import Place
 from armory_clamp.attacks.trace import Trace
 from armory_clamp.classes import Classes
 from armory_clamp.evaluation.pixels import PixelsChanged
@@ -55,6 +56,7 @@ class Record(Settings):
     version: Literal[1, 2] = 2  # version 2 only added keys
     key: str
     patch: Patch = Patch()
+    place: Place | None = None
     trace: Trace | None = None
     boxes: list[tuple[float, float, float, float]] = Field(default=[])
     labels: list[int] = Field(default=[])

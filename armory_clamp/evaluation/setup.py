@@ -10,6 +10,7 @@ from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import blaming
 from armory_clamp._support.sampling import spread
+from armory_clamp.attacks.base import Budget
 from armory_clamp.classes import find_label, scored_classes
 from armory_clamp.constraints import ColorAnomaly
 from armory_clamp.constraints.statistics import picture_id
@@ -19,9 +20,10 @@ from armory_clamp.defenses.defended import Defended
 from armory_clamp.defenses.view import View
 from armory_clamp.evaluation import study_results
 from armory_clamp.evaluation.evaluator import Evaluator
+from armory_clamp.evaluation.expansion import expanded_attacks, widest_threat
 from armory_clamp.evaluation.fingerprint import digest, identity
 from armory_clamp.evaluation.parts import build_attack, build_defense
-from armory_clamp.evaluation.plan import Plan
+from armory_clamp.evaluation.plan import AttackEntry, Plan
 from armory_clamp.evaluation.study_results import CLEAN, NONE, AttackSummary, DefenseSummary
 from armory_clamp.frame import Detections, Frame
 from armory_clamp.models.relabelled import RelabelledDetector
@@ -50,7 +52,8 @@ class Setup:
         if plan.training_pixels and not training:
             raise InputError("training_pixels needs `fit_on` or `fit_split`")
         self._scored_pictures: set[str] = set()
-        self.plan, self.entries = plan, plan.expanded_attacks()
+        self._fitted_pictures: set[str] = set()
+        self.plan = plan
         detector, self.frames, self.warnings = matched(private_copy(detector), frames, plan.classes)
         self.training = [Relabelled(source, self.frames.classes) for source in training]
         self.detector = study_results.Source(
@@ -62,8 +65,11 @@ class Setup:
                 return list(self.training)
             return [Relabelled(open_source(path), self.frames.classes) for path in paths]
 
+        has_depth = len(frames) > 0 and frames[0].depth is not None
+        self.entries = expanded_attacks(plan, has_depth)
+        budget = Budget(plan.max_iter, one_step, examples=self._training_sample)
         attacks = {
-            name: build_attack(name, entry, detector, plan.max_iter, one_step)
+            name: build_attack(name, entry, detector, budget)
             for name, entry in self.entries.items()
         }
         for name, each in attacks.items():
@@ -84,15 +90,21 @@ class Setup:
                 self.defense_ids[name] = self._identity(name, defense, named, defense.files())
                 defenses[name] = defense
         self.evaluator = Evaluator(detector, defenses, attacks)
+        self.targets = {name: self._targets(entry) for name, entry in self.entries.items()}
+        for name in [name for name, targets in self.targets.items() if not targets]:
+            del self.targets[name], self.entries[name], attacks[name]
 
     def frames_to_fit(self, count: int) -> list[Frame]:
         """Up to `count` of the training frames, spread evenly, each with a patch site."""
-        places = [(source, index) for source in self.training for index in range(len(source))]
-        frames = [places[at][0][places[at][1]] for at in spread(len(places), count)]
+        frames = self._training_sample(count)
         for frame in frames:
-            if picture_id(frame.rgb) in self._scored_pictures:
-                raise InputError(f"{frame.name}: is scored, so no attack may be fitted on it")
+            _register(frame, self._fitted_pictures, self._scored_pictures)
         return list(as_selection(frames))
+
+    def reads_depth(self, defense: str) -> bool:
+        """Whether the defense or the detector does."""
+        own = self.evaluator.defenses.get(defense)
+        return self.evaluator.detector.reads_depth or bool(own and own.reads_depth)
 
     def has_alarm(self, defense: str) -> bool:
         own = self.evaluator.defenses.get(defense)
@@ -100,7 +112,7 @@ class Setup:
 
     def check_frame(self, frame: Frame, first: bool) -> None:
         """Refuse a frame that may not be scored. The `first` also tries out every part."""
-        self._scored_pictures.add(picture_id(frame.rgb))
+        _register(frame, self._scored_pictures, self._fitted_pictures)
         for defense in (*self.evaluator.detector.defenses, *self.evaluator.defenses.values()):
             defense.check_frame(frame)
         if not first:
@@ -117,8 +129,13 @@ class Setup:
                 sha256=self.attack_ids[name],
                 access=each.attack.access,
                 steps=each.attack.steps,
+                aims=each.attack.aims,
                 threat=str(each.threat),
                 threat_of_any_size=str(each.threat.model_copy(update={"size": None})),
+                within=str(widest) if (widest := widest_threat(self.plan, each.threat)) else None,
+                picks_place=each.threat.is_searched,
+                anywhere=each.threat.on == "anywhere",
+                moves_depth=bool(each.threat.depth_metres),
             )
             for name, each in self.evaluator.attacks.items()
         ]
@@ -133,12 +150,19 @@ class Setup:
                 DefenseSummary(
                     name=name,
                     sha256=self.defense_ids[name],
-                    reads_depth=self.evaluator.detector.reads_depth
-                    or bool(defense and defense.reads_depth),
+                    reads_depth=self.reads_depth(name),
                     valid_bins=int(palettes[0].valid.sum()) if palettes else None,
                 )
             )
         return summaries
+
+    def _targets(self, entry: AttackEntry) -> list[str]:
+        targets = self.plan.targets(entry)
+        return list(filter(self.reads_depth, targets)) if entry.threat.only_if_read else targets
+
+    def _training_sample(self, count: int) -> list[Frame]:
+        places = [(source, index) for source in self.training for index in range(len(source))]
+        return [places[at][0][places[at][1]] for at in spread(len(places), count)] if places else []
 
     def _identity(
         self, name: str, built: object, settings: object = None, files: Sequence[str | Path] = ()
@@ -157,8 +181,23 @@ class Setup:
         boxes, labels = frame.objects.boxes, frame.objects.labels
         found = Detections(boxes, labels, np.full(len(labels), 0.9, np.float32), frame.classes)
         view = View.of_frame(frame, defended.device)
-        with blaming(f"defenses.{name}", Exception), defended.seeded(0):
-            defended.alarm(view, defended.run(view, lambda shown: found))
+
+        def stand_in(shown: View) -> Detections:
+            shown.check_range()
+            return found
+
+        try:
+            with blaming(f"defenses.{name}", Exception), defended.seeded(0):
+                defended.alarm(view, defended.run(view, stand_in))
+        except InputError as error:
+            section = f"defenses.{name}: "
+            raise InputError(section + str(error).removeprefix(section)) from error.__cause__
+
+
+def _register(frame: Frame, pictures: set[str], others: set[str]) -> None:
+    if (picture := picture_id(frame.rgb)) in others:
+        raise InputError(f"{frame.name}: is scored, so no attack may be fitted on it")
+    pictures.add(picture)
 
 
 def matched(

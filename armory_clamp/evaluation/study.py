@@ -15,6 +15,7 @@ from armory_clamp.datasets.base import Frames
 from armory_clamp.evaluation.aggregation import Aggregator
 from armory_clamp.evaluation.cluster import RayWorkers
 from armory_clamp.evaluation.diagnostics import diagnose
+from armory_clamp.evaluation.doubts import with_doubts
 from armory_clamp.evaluation.evaluator import Task
 from armory_clamp.evaluation.fingerprint import data_digest, digest, frame_digest
 from armory_clamp.evaluation.progress import Clock, Status
@@ -50,9 +51,9 @@ class Study:
         self.setup, self.store, self.shortened_by = setup, store, list(shortened_by)
         self.plan, self.frames, self.evaluator = setup.plan, setup.frames, setup.evaluator
         self._groups: list[Group] = [(CLEAN, self.plan.defense_names)]
-        for name, entry in setup.entries.items():
-            targets = self.plan.targets(entry)
-            if self.evaluator.attacks[name].attack.ignores_defenses:
+        for name, targets in setup.targets.items():
+            each = self.evaluator.attacks[name]
+            if each.attack.ignores_defenses and not each.threat.is_searched:
                 self._groups.append((name, list(dict.fromkeys([NONE, *targets]))))
             else:
                 self._groups += [(name, [defense]) for defense in targets]
@@ -104,7 +105,7 @@ class Study:
         ]
         cells, verdicts = aggregator.conclude(attacks) if done else (aggregator.cells(), [])
         in_full = "--check" not in self.shortened_by
-        return StudyResults(
+        results = StudyResults(
             title=self.plan.title,
             complete=done,
             shortened_by=self.shortened_by,
@@ -125,6 +126,7 @@ class Study:
             warnings=self._warnings,
             paper=self.plan.paper,
         )
+        return with_doubts(results)
 
     def stored(self, index: int, defense: str, attack: str) -> Record | None:
         """The record of one frame, if it has been made."""

@@ -77,12 +77,22 @@ class Source(Settings):
 
 
 class AttackSummary(Source):
-    """`access` says whose gradients it used: the defended model's, the bare one's, or neither."""
+    """`access` says whose gradients it used: the defended model's, the bare one's, or neither.
+
+    aims: how many objectives and box sizes it races.
+    within: the study's threat model that holds this one as a part, if there is one.
+    picks_place, anywhere: whether the attacker picks the place, and from every kind.
+    """
 
     access: Literal["white", "transfer", "black"]
     steps: int | None
     threat: str
     threat_of_any_size: str
+    aims: int = 1
+    within: str | None = None
+    picks_place: bool = False
+    anywhere: bool = False
+    moves_depth: bool = False
     patch_pixels: float = 0
 
 

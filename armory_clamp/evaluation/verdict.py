@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from pydantic import Field
 
 from armory_clamp._support.settings import Settings
 from armory_clamp.classes import Classes
@@ -14,12 +15,24 @@ FEWEST_SCENES = 5  # a bootstrap of fewer gives an interval that is far too narr
 _DRAWS = 1000
 
 
+class Spot(Settings):
+    """The kind of a patch's place, and its centre as shares of the frame's width and height."""
+
+    kind: str
+    x: float
+    y: float
+
+
 class Verdict(Settings):
     """A defense's worst case in one threat model.
 
     metrics: those of `set_by`: the pooled frames, or the attack whose mAP is lower yet.
     certified_map: a lower bound on mAP, where the defense proves one.
     detection_rate: for an alarm, the least share of frames in which it caught an attack.
+    within: the threat model that holds this one as a part, if the study has one.
+    inconclusive: why the figure says little. It is empty if there is no such reason.
+    not_tried: what an attacker could do that none of these attacks did.
+    spots: where the winning patches sat, in a sample of the frames.
     """
 
     defense: str
@@ -32,6 +45,10 @@ class Verdict(Settings):
     unconverged: list[str]
     certified_map: float | None = None
     detection_rate: float | None = None
+    within: str | None = None
+    inconclusive: list[str] = Field(default=[])
+    not_tried: list[str] = Field(default=[])
+    spots: list[Spot] = Field(default=[])
 
 
 class Bootstrap:
@@ -71,21 +88,59 @@ def judge(
     bootstrap: Bootstrap,
     unconverged: list[str],
     classes: Classes,
-) -> Verdict:
-    """`scores` holds each attack's frames, and `drawn_maps` each attack's `Bootstrap.maps`."""
-    pooled = [scores[attack][frame] for frame, attack in enumerate(worst_attacks(scores))]
-    candidates = [
-        (name, summarise(frames, classes)) for name, frames in [*scores.items(), (POOLED, pooled)]
-    ]
-    set_by, metrics = min(candidates, key=lambda candidate: candidate[1].map or 0)
+) -> tuple[Verdict, list[str]]:
+    """The worst case, and for each frame the attack that goes into it.
+
+    `scores` holds each attack's frames, and `drawn_maps` each attack's `Bootstrap.maps`.
+    """
+    pools = [worst_attacks(scores), _costliest_attacks(scores)]
+    pooled = [[scores[attack][frame] for frame, attack in enumerate(pool)] for pool in pools]
+    candidates = [(name, [name] * len(frames), frames) for name, frames in scores.items()]
+    candidates += [(POOLED, *each) for each in zip(pools, pooled, strict=True)]
+    set_by, winners, metrics = min(
+        ((name, winners, summarise(frames, classes)) for name, winners, frames in candidates),
+        key=lambda candidate: candidate[2].map or 0,
+    )
     counts = [[score.hallucinations for score in frames] for frames in scores.values()]
-    return Verdict(
+    verdict = Verdict(
         defense=defense,
         threat=threat,
         attacks=list(scores),
         set_by=set_by,
         metrics=metrics,
-        interval=bootstrap.interval(np.min([*drawn_maps, bootstrap.maps(pooled)], axis=0)),
+        interval=bootstrap.interval(np.min([*drawn_maps, *map(bootstrap.maps, pooled)], axis=0)),
         most_hallucinations=float(np.max(counts, axis=0).mean()),
         unconverged=unconverged,
     )
+    return verdict, winners
+
+
+def _costliest_attacks(scores: Mapping[str, Sequence[FrameScore]]) -> list[str]:
+    """For each frame, the attack that takes the most from mAP, with the other frames as they are.
+
+    A false box costs as many true ones of its class as it outranks, and a rare class counts more.
+    """
+    pooled = [scores[attack][frame] for frame, attack in enumerate(worst_attacks(scores))]
+    labels, hits, values = (
+        np.concatenate([getattr(frame, name) for frame in pooled])
+        for name in ("labels", "hits", "scores")
+    )
+    objects = np.concatenate([frame.object_labels for frame in pooled])
+    costs = np.zeros((len(scores), len(pooled)))
+    for row, frames in zip(costs, scores.values(), strict=True):
+        owners = np.repeat(np.arange(len(frames)), [len(frame.labels) for frame in frames])
+        own_labels, own_hits, own_values = (
+            np.concatenate([getattr(frame, name) for frame in frames])
+            for name in ("labels", "hits", "scores")
+        )
+        for label, count in zip(*np.unique(objects, return_counts=True), strict=True):
+            true, every = (np.sort(values[(labels == label) & kept]) for kept in (hits, True))
+            # At each true box: the precision, and what one more false box above it takes from that.
+            ranks = len(every) - np.searchsorted(every, true)
+            precision = np.arange(len(true), 0, -1) / ranks
+            taken = np.append(0, np.cumsum(precision / (ranks + 1)))
+            own = own_labels == label
+            below = np.searchsorted(true, own_values[own])
+            worth = np.append(precision, 1)[below]
+            np.add.at(row, owners[own], np.where(own_hits[own], -worth, taken[below]) / count)
+    return [list(scores)[index] for index in costs.argmax(axis=0)]

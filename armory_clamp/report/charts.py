@@ -33,10 +33,26 @@ def charts(results: StudyResults) -> dict[str, list[Chart]]:
     """By the heading that they go under."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         return {
+            "Where the winning patches sat": list(_spots(results)),
             "Clean against robust mAP": list(_trade_offs(results)),
             "Robustness against patch size": list(_sizes(results)),
             "Loss and damage by step": list(_curves(results))[:_MOST_CURVE_CHARTS],
         }
+
+
+def _spots(results: StudyResults) -> Iterator[Chart]:
+    for verdict in results.verdicts:
+        series: Series = defaultdict(list)
+        for spot in verdict.spots:
+            series[spot.kind].append((spot.x, spot.y))
+        if series.keys() - {"fixed"} and not verdict.within:
+            counted = {f"{kind} ({len(points)})": points for kind, points in sorted(series.items())}
+            axes = _plot(counted, "Across the frame", "Down the frame", "s")
+            axes.set(xlim=(0, 1), ylim=(1, 0))
+            caption = (
+                f"Defense: {verdict.defense}, under {verdict.threat}. A square for each frame."
+            )
+            yield _finished(axes, caption)
 
 
 def _trade_offs(results: StudyResults) -> Iterator[Chart]:
@@ -46,6 +62,7 @@ def _trade_offs(results: StudyResults) -> Iterator[Chart]:
         clean, cost = results.cell(verdict.defense, CLEAN), costs[verdict.defense]
         if clean and clean.metrics.map is not None and verdict.metrics.map is not None:
             label = verdict.defense + ("" if cost is None else f" ({cost:.0f} ms)")
+            label += ", inconclusive" if verdict.inconclusive else ""
             by_threat[verdict.threat][label] = [(clean.metrics.map, verdict.metrics.map)]
     for threat, series in by_threat.items():
         axes = _plot(series, "Clean mAP", "Worst-case mAP", "o")
@@ -59,8 +76,10 @@ def _sizes(results: StudyResults) -> Iterator[Chart]:
     attacks = {attack.name: attack for attack in results.attacks}
     by_place: dict[str, Series] = defaultdict(lambda: defaultdict(list))
     for verdict in results.verdicts:
-        attack = attacks[verdict.attacks[0]]
-        if verdict.metrics.map is not None:
+        attack = next(
+            (attacks[n] for n in verdict.attacks if attacks[n].threat == verdict.threat), None
+        )
+        if attack and verdict.metrics.map is not None:
             point = attack.patch_pixels**0.5, verdict.metrics.map
             by_place[attack.threat_of_any_size][verdict.defense].append(point)
     for place, series in by_place.items():

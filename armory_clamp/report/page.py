@@ -11,9 +11,8 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import inside, write_atomically
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import Picture, StudyResults
-from armory_clamp.report.charts import charts
 from armory_clamp.report.evaluation_tables import evaluation_tables, extent
-from armory_clamp.report.headlines import headlines
+from armory_clamp.report.headlines import headlines, worst_case_text
 from armory_clamp.report.study_tables import comparison_table, study_tables
 from armory_clamp.report.table import Table, figure
 
@@ -40,6 +39,8 @@ class Run:
 
 def write_report(runs: Sequence[Run], page: Path) -> None:
     """Write `page`, and each table as `<its stem>-tables/<name>.csv`, `.md` and `.tex`."""
+    from armory_clamp.report.charts import charts  # Matplotlib would delay a run's first record
+
     refuse_to_replace_other_page(page)
     studies = [run.results for run in runs if isinstance(run.results, StudyResults)]
     if len(runs) > 1 and len(studies) < len(runs):
@@ -71,6 +72,7 @@ def write_report(runs: Sequence[Run], page: Path) -> None:
         extent=extent,
         figure=figure,
         headlines=headlines,
+        worst_case_text=worst_case_text,
     )
     write_atomically(page, html.encode())
 

@@ -2,17 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from armory_clamp.constraints.pipeline import ALL
 from armory_clamp.evaluation.study_results import CLEAN, NONE, Cell, DefenseSummary, StudyResults
 from armory_clamp.report.evaluation_tables import class_table, metric_columns
+from armory_clamp.report.headlines import caption, in_order, worst_case_text
 from armory_clamp.report.table import Table, figure, interval_text
 
 _BESIDE = " (in brackets: the paper's, on its own data and detector)"
 
 
-def study_tables(results: StudyResults) -> dict[str, Table]:
-    """By the name of the file that each is saved as."""
+def study_tables(results: StudyResults, with_reasons: bool = True) -> dict[str, Table]:
+    """By the name of the file that each is saved as.
+
+    `with_reasons` adds a wide column that says why a verdict is inconclusive.
+    """
     tables = {
         "detections": _detections(results),
         "classes": class_table(
@@ -22,28 +27,32 @@ def study_tables(results: StudyResults) -> dict[str, Table]:
         "losses": _losses(results),
         "pixels": _pixels(results),
         "matrix": _matrix(results),
-        "verdicts": _verdicts(results),
+        "verdicts": _verdicts(results, with_reasons),
     }
-    return {name: table for name, table in tables.items() if table.rows}
+    text = caption(results)
+    return {name: replace(table, caption=text) for name, table in tables.items() if table.rows}
 
 
 def comparison_table(runs: Sequence[StudyResults]) -> Table:
     """The mAP of every cell and worst case, with a column for each run."""
-    maps: dict[tuple[str, str], dict[int, float | None]] = defaultdict(dict)
+    maps: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for index, results in enumerate(runs):
         for verdict in results.verdicts:
-            maps[verdict.defense, f"worst case under {verdict.threat}"][index] = verdict.metrics.map
+            maps[verdict.defense, f"worst case under {verdict.threat}"][index] = worst_case_text(
+                verdict
+            )
         for cell in results.cells:
-            maps[cell.defense, cell.attack][index] = cell.metrics.map
+            maps[cell.defense, cell.attack][index] = figure(cell.metrics.map, ".3f", "")
     header = [
         f"Run {number}" if run.complete and not run.shortened_by else f"Run {number} (partial)"
         for number, run in enumerate(runs, start=1)
     ]
     rows = [
-        [*names, *(figure(found.get(index), ".3f", "") for index in range(len(runs)))]
+        [*names, *(found.get(index, "") for index in range(len(runs)))]
         for names, found in maps.items()
     ]
-    return Table("mAP", ["Defense", "Attack", *header], rows, names=2)
+    captions = (f"Run {number}: {caption(run)}" for number, run in enumerate(runs, start=1))
+    return Table("mAP", ["Defense", "Attack", *header], rows, 2, " ".join(captions))
 
 
 def _map(results: StudyResults, defense: str, attack: str) -> float | None:
@@ -60,23 +69,29 @@ def _matrix(results: StudyResults) -> Table:
     return Table("mAP of each defense under each attack", ["Attack", *defenses], rows)
 
 
-def _verdicts(results: StudyResults) -> Table:
+def _verdicts(results: StudyResults, with_reasons: bool) -> Table:
     costs = {defense.name: defense.milliseconds for defense in results.defenses}
     header = ["Defense", "Threat model", "Set by", "Clean mAP", "Worst-case mAP", "95% interval"]
+    doubts = with_reasons and any(verdict.inconclusive for verdict in results.verdicts)
+    wholes = {(verdict.defense, verdict.threat) for verdict in results.verdicts}
     rows = [
         [
             verdict.defense,
-            verdict.threat,
-            verdict.set_by,
+            f"of that, {verdict.threat}"
+            if (verdict.defense, verdict.within) in wholes
+            else verdict.threat,
+            verdict.set_by.removesuffix(f" ({verdict.threat})"),
             figure(_map(results, verdict.defense, CLEAN), ".3f"),
-            figure(verdict.metrics.map, ".3f"),
+            worst_case_text(verdict),
             interval_text(verdict.interval),
             f"{verdict.most_hallucinations:.2f}",
             figure(costs[verdict.defense], ".1f", ""),
+            *(["; ".join(verdict.inconclusive)] if doubts else []),
         ]
-        for verdict in results.verdicts
+        for verdict in in_order(results)
     ]
-    return Table("Worst cases", [*header, "Most halluc./frame", "ms/frame"], rows, names=3)
+    header += ["Most halluc./frame", "ms/frame", *(["Inconclusive since"] if doubts else [])]
+    return Table("Worst cases", header, rows, names=3)
 
 
 def _beside(

@@ -28,12 +28,16 @@ _LATEX = {
 
 @dataclass(frozen=True)
 class Table:
-    """The first `names` columns hold names, and the rest formatted figures."""
+    """The first `names` columns hold names, and the rest formatted figures.
+
+    `caption` says what the figures rest on, wherever the table may be copied on its own.
+    """
 
     title: str
     header: list[str]
     rows: list[list[str]]
     names: int = 1
+    caption: str = ""
 
     def print(self, console: Console | None = None) -> None:
         columns = (
@@ -49,7 +53,8 @@ class Table:
         lines = [[markdown_text(cell) for cell in row] for row in [self.header, *self.rows]]
         lines.insert(1, ["---" if i < self.names else "--:" for i in range(len(self.header))])
         body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        return f"**{markdown_text(self.title)}**\n\n{body}"
+        caption = f"\n{markdown_text(self.caption)}\n" if self.caption else ""
+        return f"**{markdown_text(self.title)}**\n\n{body}{caption}"
 
     def csv(self) -> str:
         text = io.StringIO()
@@ -64,7 +69,8 @@ class Table:
             " & ".join(map(_latex_text, row)) + r" \\" for row in [self.header, *self.rows]
         )
         columns = "l" * self.names + "r" * (len(self.header) - self.names)
-        lines = [r"\begin{table}", rf"\caption{{{_latex_text(self.title)}}}"]
+        caption = f"{self.title}. {self.caption}" if self.caption else self.title
+        lines = [r"\begin{table}", rf"\caption{{{_latex_text(caption)}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows]
         return "\n".join([*lines, r"\hline", r"\end{tabular}", r"\end{table}", ""])
 

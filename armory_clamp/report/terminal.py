@@ -16,6 +16,7 @@ from armory_clamp.evaluation.progress import Status
 from armory_clamp.evaluation.results import Results
 from armory_clamp.evaluation.study_results import StudyResults
 from armory_clamp.report.evaluation_tables import evaluation_tables, extent
+from armory_clamp.report.headlines import verdict_lines
 from armory_clamp.report.study_tables import study_tables
 from armory_clamp.report.table import plain_console
 
@@ -75,11 +76,11 @@ def progress_lines(write: Callable[[str], object]) -> OnStatus:
 
 
 def print_summary(results: Results | StudyResults, console: Console | None = None) -> None:
-    """The tables, and then whatever casts doubt on them."""
+    """The tables, whatever casts doubt on them, and last the verdicts."""
     console = console or plain_console()
     console.out(f"\n{extent(results)}")
     if isinstance(results, StudyResults):
-        tables, doubts = study_tables(results), list(_doubts(results))
+        tables, doubts = study_tables(results, with_reasons=False), list(_doubts(results))
     else:
         tables, doubts = evaluation_tables(results), []
     for name, table in tables.items():
@@ -101,9 +102,7 @@ def _doubts(results: StudyResults) -> Iterator[str]:
     yield from results.warnings
     for finding in results.findings:
         yield f"{finding.defense}: {finding.kind}. {finding.sign} {finding.advice}"
-    for verdict in results.verdicts:
-        if verdict.unconverged:
-            yield f"{verdict.defense}: not converged: {', '.join(verdict.unconverged)}"
+    yield from verdict_lines(results)
 
 
 def _doing(status: Status) -> str:

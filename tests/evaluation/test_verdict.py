@@ -22,7 +22,8 @@ def scored(true, *false):
 def verdict(scores):
     bootstrap = Bootstrap(list("abcdef"))
     scores = {attack: frames * 3 for attack, frames in scores.items()}
-    return judge("", "", scores, list(map(bootstrap.maps, scores.values())), bootstrap, [], CARLA)
+    maps = list(map(bootstrap.maps, scores.values()))
+    return judge("", "", scores, maps, bootstrap, [], CARLA)[0]
 
 
 def test_damage_is_the_squared_error_of_the_scores():
@@ -39,6 +40,12 @@ def test_each_frames_worst_attack_is_pooled():
 def test_a_single_attack_counts_where_it_is_worse_than_the_pool():
     found = verdict({"loud": [scored(0.9, 0.8, 0.8)] * 2, "sharp": [scored(0.9, 0.95)] * 2})
     assert (found.set_by, found.metrics.map, found.interval) == ("sharp", 0.5, (0.5, 0.5))
+
+
+def test_frames_are_also_pooled_by_the_false_boxes_that_outrank_true_ones():
+    loud, sharp, nothing = scored(0.9, 0.8, 0.8), scored(0.9, 0.95), scored(0.9)
+    found = verdict({"loud": [loud, loud], "left": [sharp, nothing], "right": [nothing, sharp]})
+    assert (found.set_by, found.metrics.map) == (POOLED, 0.5)
 
 
 def test_weights_are_repeated_frames_and_two_views_count_once():
