@@ -9,6 +9,7 @@ from benchmarks import NO_DATA, real_data
 BENCHMARKS = [
     "defense",
     "classes",
+    "start_up",
     "commands",
     "scale",
     "steps",

@@ -58,7 +58,7 @@ def run(data):
 def time_defenses(inputs, paper, default):
     special = {
         "OnRGB": partial(baselines.OnRGB, FeatureSqueezing((0, 1))),
-        "Oracle": lambda: lambda x: baselines.Oracle().knowing(x[0, ..., 0] > 0.9)(x),
+        "Oracle": lambda: lambda x: baselines.Oracle().for_frame(x[0, ..., 0] > 0.9)(x),
     }
     calls = {
         "DCTConstraint": defenses.DCTConstraint(),
@@ -82,7 +82,7 @@ def with_gradient(defense, x):
 
 def time_attacks(inputs, picture):
     detector, sites = bundled_detector(), [{"gs_coords": square(150, 180, 100)}]
-    for name in attacks.__all__:
+    for name in (name for name in attacks.__all__ if name.endswith("Patch")):
         settings = {"path": picture} if name == "ImagePatch" else {"max_iter": STEPS}
 
         def attack(x, name=name, settings=settings):

@@ -73,7 +73,16 @@ def run(data):
         for count in ("2", "20"):
             options = scratch / "evaluation.json", *output, "--num-eval-batches", count
             command(f"PatchEvaluation, {count} frames", "run", *options, program="armory")
+            options = (
+                scratch / "evaluation.json",
+                "-o",
+                scratch / count,
+                "--num-eval-batches",
+                count,
+            )
+            command(f"the same by armory-clamp run, {count}", "run", *options)
         # Its records would otherwise be found from the last time.
         with mock.patch.dict(os.environ, HOME=name):
+            command("audit --check", "audit", frames, "-o", scratch / "audit", "--check")
             command("demo --check", "demo", "--check", *output)
             command("demo", "demo", *output)

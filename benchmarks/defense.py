@@ -5,13 +5,17 @@ from functools import partial
 
 import cv2
 import numpy as np
+import torch
 from art.defences.preprocessor import JpegCompression
 
+from armory_clamp.classes import CARLA
+from armory_clamp.constraints import Boxes
 from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
-from armory_clamp.defenses import DistributionClamp
+from armory_clamp.defenses import DistributionClamp, View
 from armory_clamp.depth import Depth
+from armory_clamp.frame import Detections
 from armory_clamp.models.bundled import bundled_detector
 from benchmarks.timing import median_seconds
 
@@ -46,11 +50,12 @@ def compare_with_jpeg(data, clamp):
         return np.ascontiguousarray(np.vstack(rows)[None, :1920, :2560])
 
     compare("24 clean 800x600", [x[None] for x in clean], 5)
-    if clamp.checks_boxes:
-        found = {id(x): detector.predict(x[None])[0] for x in clean}
+    if any(isinstance(each, Boxes) for each in clamp.constraints):
+        found = {id(x): Detections.of(detector.predict(x[None])[0], CARLA) for x in clean}
 
         def whole(x):
-            return clamp(x), clamp.plausible(x[0], found[id(x.base)], our_labels=True)
+            view = View.of(torch.from_numpy(x).permute(0, 3, 1, 2))
+            return clamp.pixels(view), clamp.boxes(found[id(x.base)], view)
 
         compare("the same, with the boxes", [x[None] for x in clean], 5, whole)
     compare("24 with a 100 px patch", [x[None] for x in patched], 5)

@@ -13,7 +13,7 @@ def run(data):
     config, figures, frames = json.loads(AUDIT.read_text()), {}, data / "carla-rgbd/eval"
     plan = config["scenario"]["kwargs"]
     del plan["fit_split"]
-    plan |= {"attacks": ["grey"], "max_iter": 2, "resume": False}
+    plan |= {"attacks": ["grey"], "threats": [{"on": "surface"}], "max_iter": 2, "resume": False}
     plan["fit_on"] = [str(data / "carla-rgbd/calibration")]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -27,18 +27,12 @@ def run(data):
             ("240 frames", 240),
         ):
             folder = scratch / label.replace(" ", "-")
-            options = (
-                scratch / "study.json",
-                "--output-dir",
-                folder,
-                "--num-eval-batches",
-                str(count),
-            )
-            figures[count] = command(f"study, {label}", "run", *options, program="armory")
+            options = scratch / "study.json", "-o", folder, "--num-eval-batches", str(count)
+            figures[count] = command(f"study, {label}", "run", *options)
             if count > 1:
                 command(f"report, {label}", "report", folder)
                 command(f"check, {label}", "check", folder, scratch / "baseline.json", "--update")
-                (page,) = folder.glob("*/report.html")
+                page = folder / "report.html"
                 print(f"  its report has {page.stat().st_size / 1e6:.2f} MB")
     usual, more = ((figures[count][0] - figures[1][0]) / (count - 1) for count in (24, 240))
     print(

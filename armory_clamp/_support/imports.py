@@ -1,5 +1,6 @@
 """Importing what a config names."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,3 +34,18 @@ def blaming(section: str, *more: type[Exception]) -> Iterator[None]:
     except usual + more as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{section}: {type(error).__name__}: {cause}") from error
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Pause the garbage collector, which otherwise takes a quarter of the time to import torch."""
+    was_on, loaded = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > loaded and not gc.get_freeze_count():
+            gc.freeze()  # with the next line, moves all to the oldest generation without a scan
+            gc.unfreeze()
+        if was_on:
+            gc.enable()

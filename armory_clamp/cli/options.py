@@ -43,7 +43,10 @@ def with_options(
 
     @wraps(command)
     def run(**given: Any) -> None:
-        gathered = gather({name: given.pop(name) for name in added})
+        from armory_clamp._support.imports import quick_imports
+
+        with quick_imports():
+            gathered = gather({name: given.pop(name) for name in added})
         command(**given, **{parameter: gathered})
 
     parameters = [

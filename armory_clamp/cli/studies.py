@@ -67,7 +67,7 @@ def run(
 ) -> None:
     """Run a config as `armory run` would, without Armory's start-up."""
     from armory_clamp._support.files import read_json
-    from armory_clamp._support.imports import blaming
+    from armory_clamp._support.imports import blaming, quick_imports
 
     with blaming("the config"):
         content = json.load(sys.stdin) if str(config) == "-" else read_json(config)
@@ -77,9 +77,10 @@ def run(
     elif system.get("gpus") not in (None, "all"):
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", str(system["gpus"]))
 
-    from armory_clamp.cli.run import run_config
-    from armory_clamp.evaluation.config import check_config
-    from armory_clamp.evaluation.loading import RunOptions
+    with quick_imports():
+        from armory_clamp.cli.run import run_config
+        from armory_clamp.evaluation.config import check_config
+        from armory_clamp.evaluation.loading import RunOptions
 
     check_config(content)
     if index is not None:

@@ -96,21 +96,27 @@ class Measures(NamedTuple):
         return cls(known > 0.5, side * near, side * far, np.minimum(across, down), on_surface)
 
 
-@njit(cache=True, nogil=True)
 def _levels_inside(levels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """For each box, a low and a high quantile of its known levels, and their share."""
-    found = np.zeros((len(boxes), 3))
-    for index, (left, top, right, bottom) in enumerate(boxes):
-        counts = np.zeros(256, np.int64)
+    counts = np.zeros((len(boxes), 256), np.int64)
+    _count_levels(levels, boxes, counts)
+    # Outside the kernel, since Numba takes over a second to compile sums and searches.
+    known = counts[:, 2:255].cumsum(axis=1)  # the levels that `depth.known` accepts
+    total = known[:, -1:]
+    low, high = (2 + (known <= total * tenths // 10).sum(axis=1) for tenths in (1, 6))
+    share = total[:, 0] / np.maximum(counts.sum(axis=1), 1)
+    return np.where(total > 0, np.column_stack([low, high, share]), 0)
+
+
+@njit(cache=True, nogil=True)
+def _count_levels(levels: np.ndarray, boxes: np.ndarray, counts: np.ndarray) -> None:
+    """Add a sample of each box's levels to its row of `counts`."""
+    for index in range(len(boxes)):
+        top, bottom = boxes[index, 1], boxes[index, 3]
+        left, right = boxes[index, 0], boxes[index, 2]
         for y in range(top, bottom, 1 + (bottom - top) // 32):
             for x in range(left, right, 1 + (right - left) // 32):
-                counts[levels[y, x]] += 1
-        known = counts[2:255].cumsum()  # the levels that `depth.known` accepts
-        if known[-1]:
-            found[index, 0] = 2 + np.searchsorted(known, known[-1] // 10, side="right")
-            found[index, 1] = 2 + np.searchsorted(known, known[-1] * 6 // 10, side="right")
-            found[index, 2] = known[-1] / counts.sum()
-    return found
+                counts[index, levels[y, x]] += 1
 
 
 @njit(cache=True, nogil=True)

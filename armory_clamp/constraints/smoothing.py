@@ -40,7 +40,9 @@ class SmoothField:
     def _sums(self, rgb: np.ndarray) -> np.ndarray:
         """For each cell, its sources' red, green, blue and number."""
         sums = np.empty((*self.cells, 4))
-        _add_by_cell(rgb.reshape(len(rgb), -1), self.sources.view(np.uint8), self.cell, sums)
+        rows = rgb.reshape(len(rgb), -1).view()
+        rows.flags.writeable = False  # as a file's pixels are, so that one kernel is compiled
+        _add_by_cell(rows, self.sources.view(np.uint8), self.cell, sums)
         return sums
 
     def _mixed(self, cells: np.ndarray) -> np.ndarray:

@@ -268,15 +268,18 @@ def _closure(packages: Iterable[str]) -> set[str]:
 
 def _imports(package: str) -> Iterator[str]:
     for file in _sources(package):
-        try:
-            nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        except SyntaxError:
-            continue  # then nothing imports it
-        for node in nodes:
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]
+        yield from _imported_by(file.read_bytes())
+
+
+@functools.lru_cache(maxsize=1024)
+def _imported_by(source: bytes) -> frozenset[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:
+        return frozenset()  # then nothing imports it
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level]
+    return frozenset(name.partition(".")[0] for name in names)
 
 
 def _places(package: str) -> list[Path]:
