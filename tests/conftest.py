@@ -1,17 +1,22 @@
+import json
 import logging
 import os
 import runpy
+import shlex
 import sys
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import benchmarks
+from armory_clamp import cli
 from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
+from tests.helpers import write_coco
 from tests.replicas import write_release
 
 settings.register_profile(
@@ -40,6 +45,44 @@ def private_home(tmp_path_factory, monkeypatch):
     return home
 
 
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Run `armory-clamp` in `tmp_path`. Returns its status, or the message that it exits with."""
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("armory_clamp")
+    level = logger.level
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["armory-clamp", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop, mock.patch.dict(os.environ):  # `run` hides GPUs
+            cli.main()
+        return stop.value.code
+
+    yield run
+    logger.setLevel(level)
+
+
+@pytest.fixture
+def write_study(tmp_path, streets):
+    """Writes `study.json`, of eight records on the folder `data`, with changes to its settings."""
+    write_coco(tmp_path / "data", streets[:2])
+
+    def write(model=(), **settings):
+        config = json.loads((Path(__file__).parents[1] / "scenarios/regression.json").read_text())
+        config["dataset"] = {"module": "armory_clamp.plugin", "name": "coco_folder", "path": "data"}
+        config["model"] |= dict(model)
+        plan = {
+            "defenses": {"jpeg": "armory_clamp.baselines.JPEG"},
+            "attacks": ["noise"],
+            "threats": [{"size": 48}],
+        }
+        config["scenario"]["kwargs"] = plan | settings
+        (tmp_path / "study.json").write_text(json.dumps(config))
+
+    write()
+    return write
+
+
 @pytest.fixture(scope="session")
 def street():
     return SyntheticStreets()[0]
@@ -48,6 +91,12 @@ def street():
 @pytest.fixture(scope="session")
 def small_street():
     return SyntheticStreets(StreetSettings(width=400, height=300))[2]
+
+
+@pytest.fixture(scope="session")
+def streets():
+    """Six scenes that are quick to attack."""
+    return list(SyntheticStreets(StreetSettings(size=6, width=320, height=240)))
 
 
 @pytest.fixture(scope="session")

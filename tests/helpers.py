@@ -2,10 +2,12 @@ import copy
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
+import armory_clamp
 from armory_clamp import metrics
 from armory_clamp.classes import CARLA
 from armory_clamp.frame import Detections
@@ -16,6 +18,32 @@ def examples(page, language):
     return re.findall(
         rf"```{language}\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.S
     )
+
+
+def example(name, page="docs/extending.md"):
+    """The page's one block of Python that defines `name`."""
+    (code,) = (c for c in examples(page, "python") if re.search(rf"^(class|def) {name}\(", c, re.M))
+    return code
+
+
+def defined(name, page="docs/extending.md"):
+    """All that this block defines, as if it were typed into a notebook."""
+    names = {"__name__": "__main__"}
+    exec(example(name, page), names)
+    return SimpleNamespace(**names)
+
+
+def quick_audit(data, defenses=None, attacks=("noise",), detector="compact", **settings):
+    """An audit of two steps in one threat model, with nothing printed."""
+    usual = {"threats": [{"size": 48}], "steps": 2, "precheck": False, "progress": False}
+    listed = attacks if isinstance(attacks, dict) else list(attacks)
+    return armory_clamp.audit(detector, data, defenses or {}, listed, **usual | settings)
+
+
+def stored_records(folder):
+    """The records in a store by their keys, less their timings."""
+    records = (json.loads(path.read_text().splitlines()[0]) for path in folder.glob("*/*.jsonl"))
+    return {record["key"]: record | {"defense_ms": None} for record in records}
 
 
 def with_noise(x, top, left, size, seed=0, grey=False):

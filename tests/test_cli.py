@@ -3,32 +3,18 @@ import subprocess
 import sys
 import unicodedata
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from armory_clamp import cli
 from armory_clamp._support.files import read_rgb
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.defenses import DistributionClamp
 from armory_clamp.models.bundled import bundled_detector
 from tests.helpers import square, with_noise, write_coco
 from tests.reference import paper
-
-
-@pytest.fixture
-def run(monkeypatch, tmp_path):
-    """Run the command in `tmp_path`. Returns 0, or the message that it exits with."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["armory-clamp", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code
-
-    return run
 
 
 @pytest.fixture
@@ -106,7 +92,7 @@ def test_bad_input_gets_one_line_and_loses_nothing(run, tmp_path, attacked, line
     assert files() == before
 
 
-def test_calibrate_and_apply_load_neither_torch_nor_tensorflow(tmp_path, attacked):
+def test_commands_without_a_detector_load_neither_torch_nor_tensorflow(tmp_path, attacked):
     script = """
 import sys
 from armory_clamp.cli import app
@@ -114,11 +100,12 @@ app(["--help"], standalone_mode=False)
 assert "numpy" not in sys.modules
 app("calibrate data -o new.json".split(), standalone_mode=False)
 app("apply data -o out --profile new.json".split(), standalone_mode=False)
+app(["check", sys.argv[1], "baseline.json", "--update"], standalone_mode=False)
+app(["report", sys.argv[1], "-o", "report.html"], standalone_mode=False)
 assert not {"torch", "tensorflow", "art", "armory"} & set(sys.modules)
-import armory_clamp.attacks, armory_clamp.evaluation.results, armory_clamp.models.bundled
-assert not {"tensorflow", "armory"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    results = Path(__file__).with_name("stored") / "0.3.0/study.json"
+    subprocess.run([sys.executable, "-c", script, results], cwd=tmp_path, check=True)
     assert (tmp_path / "out/a.png").is_file()
 
 

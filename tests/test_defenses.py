@@ -5,6 +5,7 @@ import pytest
 import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 
+from armory_clamp import load_data
 from armory_clamp._support.errors import InputError
 from armory_clamp.defenses import (
     ColorAnomalyConstraint,
@@ -13,7 +14,7 @@ from armory_clamp.defenses import (
     HSVConstraint,
     defend,
 )
-from tests.helpers import pack, with_noise
+from tests.helpers import pack, with_noise, write_coco
 
 PATCH = np.s_[190:280, 60:150]
 
@@ -118,6 +119,18 @@ def test_defend_leaves_the_estimator_bare(detector, profile, attacked):
     assert np.array_equal(defend(detector, profile).predict(attacked)[0]["scores"], expected)
     assert np.array_equal(detector.predict(attacked)[0]["scores"], bare)
     assert not np.array_equal(bare, expected)
+
+
+def test_fit_on_takes_data_in_any_form_and_reads_its_train_split(streets, tmp_path):
+    write_coco(tmp_path / "train", streets[:2])
+    write_coco(tmp_path / "val", streets[2:3])
+    train = load_data(tmp_path, split="train")
+    profiles = [
+        DistributionClamp(fit_on=given, preset="paper").profile
+        for given in (tmp_path, [str(tmp_path)], train, [train], streets[:2])
+    ]
+    assert [profile.fitted_on[0].frames for profile in profiles] == [2] * 5
+    assert len({profile.fitted_on[0].pictures for profile in profiles}) == 1
 
 
 @pytest.mark.parametrize(

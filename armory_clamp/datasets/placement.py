@@ -23,6 +23,8 @@ _SKY_LEVEL = 254
 _GRID = 4
 _NEARBY = 0.25  # sites within this share of the side of the nearest one are as good
 
+_reported: set[tuple[int, str]] = set()  # the first frame with each fault stands for the rest
+
 
 def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
     """A slightly tilted square near the objects, off them, and on a surface with no depth edge.
@@ -49,7 +51,9 @@ def choose_site(frame: Frame, size: int = 100, seed: int = 0) -> PatchSite:
         squares = np.column_stack([left, top, left + side, top + side])
         share = mean_in_boxes(pixels.view(np.uint8), squares)
         if share.min():
-            log.warning("%s: every %d px site %s; taking the least bad", frame.name, size, fault)
+            level = logging.DEBUG if (size, fault) in _reported else logging.INFO
+            log.log(level, "%s: every %d px site %s; taking the least bad", frame.name, size, fault)
+            _reported.add((size, fault))
         top, left = top[share == share.min()], left[share == share.min()]
 
     gap = np.full(len(top), np.inf)

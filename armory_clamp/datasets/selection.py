@@ -162,6 +162,21 @@ def open_for_fitting(
     return folder
 
 
+def fitting_sources(fit_on: Any) -> list[Source]:
+    """From a path, what `load_data` gives, a list of frames, or a list of any of these."""
+    if fit_on is None:
+        return []
+    if isinstance(fit_on, str | Path):
+        return [open_for_fitting(fit_on)]
+    if hasattr(fit_on, "rgb_digest"):
+        return [fit_on]
+    if isinstance(fit_on, list | tuple) and not any(isinstance(each, Frame) for each in fit_on):
+        return [source for each in fit_on for source in fitting_sources(each)]
+    chosen = as_selection(fit_on)
+    is_whole = len(chosen) == len(chosen.source)
+    return [chosen.source if is_whole else as_selection(list(chosen)).source]
+
+
 def coco_folder(**settings: Any) -> Selection:
     """The labelled frames under `path`, in any format."""
     request = parse(_FolderRequest, settings, "dataset")

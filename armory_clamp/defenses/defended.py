@@ -194,4 +194,8 @@ def _unmoved(view: View) -> View:
 
 def _moved_back(found: Candidates, shown: View) -> Candidates:
     scale, shift = (found.boxes.new_tensor(part) for part in vars(shown.transform).values())
-    return found.transformed(1 / scale, -shift / scale)
+    found = found.transformed(1 / scale, -shift / scale)
+    # A mirror swaps each box's two sides.
+    order = torch.where(scale < 0, *scale.new_tensor([[2, 3, 0, 1], [0, 1, 2, 3]]).long())
+    proposals = None if found.proposals is None else found.proposals[:, order]
+    return replace(found, boxes=found.boxes[:, order], proposals=proposals)

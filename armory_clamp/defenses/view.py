@@ -12,6 +12,8 @@ from armory_clamp._support.errors import InputError
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Frame
 
+_FAR_FROM_WHITE = 8  # added noise or sharpening may pass 0-1, but not by this much
+
 
 @dataclass(frozen=True, eq=False)
 class BoxTransform:
@@ -93,6 +95,16 @@ class View:
         if shown.depth_channels is not None or not shown.lies_on(self):
             return shown
         return replace(shown, depth_channels=self.depth_channels, known_depth=self.known_depth)
+
+    def check_range(self) -> None:
+        """Raise a `ValueError` if its RGB is plainly not in 0-1."""
+        if not self.rgb.is_floating_point():
+            raise ValueError(
+                f"it gave pixels of {self.rgb.dtype}; the detector takes floats in 0-1"
+            )
+        if not (most := self.rgb.abs().max().item()) < _FAR_FROM_WHITE:
+            found = "NaN" if np.isnan(most) else f"pixels of up to {most:.3g}"
+            raise ValueError(f"it gave {found}; the detector takes floats in 0-1")
 
     def lies_on(self, other: "View") -> bool:
         """Whether each of its pixels is at the same place in `other`, from which it was made."""

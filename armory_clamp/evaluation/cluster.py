@@ -5,6 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -45,29 +46,28 @@ class RayWorkers:
         except ImportError:
             raise InputError("ray: needs the extra: pip install '.[ray]'") from None
         self._ray, self._settings = ray, settings
-        torch.set_num_threads(settings.threads)  # the driver fits universal patches
-        # Left to itself, Ray counts Armory's CUDA_VISIBLE_DEVICES=-1 as one GPU.
-        usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        own = {} if settings.address else {"include_dashboard": False, "num_gpus": usable}
         # Ray's memory monitor kills a worker with an error of its own.
         self._lost = ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError
-        try:
-            ray.init(settings.address or "local", logging_level=logging.WARNING, **own)
-        except (ConnectionError, ray.exceptions.RayError) as error:
-            cause = " ".join(str(error).split())
-            raise InputError(f"ray: cannot join {settings.address} ({cause})") from None
-        resources = ray.cluster_resources()
-        self._gpus = settings.gpus if settings.gpus is not None else float("GPU" in resources)
-        room = resources.get("CPU", 0) // settings.threads
-        room = min(room, resources.get("GPU", 0) // self._gpus) if self._gpus else room
-        if not (count := settings.workers or int(room)):
-            raise InputError(f"ray: the cluster has no room for a worker: {resources}")
-        self._evaluator = ray.put(self._pickled(evaluator))
         self._calls: dict[Any, tuple[Any, Task | None]] = {}
         self._idle: list[Any] = []
         self._environment: dict[str, str] = {}
-        for _ in range(count):
-            self._hire()
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(settings.threads)  # the driver fits universal patches
+            if not ray.is_initialized():  # or else it is the user's, and stays up
+                self._connect()
+                stack.callback(ray.shutdown)
+            resources = ray.cluster_resources()
+            self._gpus = settings.gpus if settings.gpus is not None else float("GPU" in resources)
+            room = resources.get("CPU", 0) // settings.threads
+            room = min(room, resources.get("GPU", 0) // self._gpus) if self._gpus else room
+            if not (count := settings.workers or int(room)):
+                raise InputError(f"ray: the cluster has no room for a worker: {resources}")
+            self._evaluator = ray.put(self._pickled(evaluator))
+            stack.callback(self._dismiss)
+            for _ in range(count):
+                self._hire()
+            self._cleanup = stack.pop_all()
 
     def environment(self) -> dict[str, str]:
         """That of the first worker to start. The others must match it."""
@@ -78,7 +78,7 @@ class RayWorkers:
         return self._environment
 
     def close(self) -> None:
-        self._ray.shutdown()
+        self._cleanup.close()
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, str, Record]]:
         upcoming, idle = iter(tasks), self._idle
@@ -114,6 +114,21 @@ class RayWorkers:
             elif differing := sorted(answer.items() ^ self._environment.items()):
                 raise InputError(f"ray: workers differ, so their results would too: {differing}")
             idle.append(worker)
+
+    def _connect(self) -> None:
+        address = self._settings.address
+        # Left to itself, Ray counts Armory's CUDA_VISIBLE_DEVICES=-1 as one GPU.
+        usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        own = {} if address else {"include_dashboard": False, "num_gpus": usable}
+        try:
+            self._ray.init(address or "local", logging_level=logging.WARNING, **own)
+        except (ConnectionError, self._ray.exceptions.RayError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"ray: cannot join {address} ({cause})") from None
+
+    def _dismiss(self) -> None:
+        for worker in [*self._idle, *(worker for worker, _ in self._calls.values())]:
+            self._ray.kill(worker)
 
     def _hire(self) -> None:
         needs = {"num_cpus": self._settings.threads, "num_gpus": self._gpus}

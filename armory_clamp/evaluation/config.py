@@ -66,7 +66,12 @@ def plan_of(config: Config, settings: Config, is_evaluation: bool) -> Plan:
                     raise InputError("defense: give `fit_split` or `fit_on`, not both")
                 settings["fit_split"] = split
             settings[f"{section}s"] = listed | {given["name"]: entry}
-    return parse(Plan, settings, "scenario.kwargs")
+    plan = parse(Plan, settings, "scenario.kwargs")
+    if is_evaluation and any(entry.threat.is_searched for entry in plan.attacks.values()):
+        raise InputError(
+            "attack: threat: a search for the patch's place needs the scenario `Study`"
+        )
+    return plan
 
 
 def _entry(section: Config) -> Config:

@@ -162,7 +162,11 @@ def _new_cell(cell: str, figures: dict[str, float], baseline: Baseline) -> Move:
         for name, own in baseline.cells.items()
         if name.startswith(f"{defense} / ") and "map" in own
     }
-    if defense not in (None, NONE) and known and "map" in figures:
+    # Beside a defense, the bare detector is only the reference, and any attack should harm it.
+    is_reference = defense == NONE and any(
+        not name.startswith(f"{NONE} / ") for name in baseline.cells
+    )
+    if not is_reference and known and "map" in figures:
         lowest = min(known, key=known.__getitem__)
         if figures["map"] < known[lowest] - baseline.allowed(lowest, "map"):
             return Move(cell, "map", known[lowest], figures["map"], "a new worst case", fails=True)
@@ -179,8 +183,14 @@ def _moved_findings(results: Results | StudyResults, baseline: Baseline) -> list
 
 
 def _findings(results: Results | StudyResults) -> list[tuple[str, str]]:
-    findings = results.findings if isinstance(results, StudyResults) else []
-    return sorted({(finding.defense, finding.kind) for finding in findings})
+    if not isinstance(results, StudyResults):
+        return []
+    doubted = {
+        (verdict.defense, f"inconclusive under {verdict.threat}")
+        for verdict in results.verdicts
+        if verdict.inconclusive and not verdict.within
+    }
+    return sorted(doubted | {(finding.defense, finding.kind) for finding in results.findings})
 
 
 def _unfinished(results: Results | StudyResults) -> list[str]:
@@ -201,7 +211,10 @@ def _figures(results: Results | StudyResults) -> Figures:
         }
         return cells | {
             f"{verdict.defense} / {_WORST_CASE}{verdict.threat}": _flat(
-                verdict.metrics, {}, certified_map=verdict.certified_map
+                verdict.metrics,
+                {},
+                certified_map=verdict.certified_map,
+                detection_rate=verdict.detection_rate,
             )
             for verdict in results.verdicts
         }

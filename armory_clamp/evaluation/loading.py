@@ -17,6 +17,7 @@ from armory_clamp.datasets.streamed import StreamedFrames
 from armory_clamp.defenses.adapt import as_defended, load_defended
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.evaluation.config import PLUGIN, Config
+from armory_clamp.evaluation.expansion import expanded_attacks
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.precheck import check_detector
 from armory_clamp.evaluation.records import RecordStore
@@ -59,7 +60,7 @@ def load_study(config: Config, plan: Plan, options: RunOptions, records: Path, h
     }
     if options.skip_attack:
         plan = plan.model_copy(update={"attacks": {}})
-    for section, entries in (("defenses", plan.defenses), ("attacks", plan.attacks)):
+    for section, entries in (("defenses", plan.defenses), ("attacks", expanded_attacks(plan))):
         for name, entry in entries.items():
             if entry:
                 entry.find(f"{section}.{name}")

@@ -11,9 +11,11 @@ from armory_clamp.evaluation.study_results import StudyResults
 
 
 def find_results(path: Path) -> Path:
-    """`path` itself, or the one results file in that folder or its runs' folders."""
+    """`path` itself, or its `results.json`, or the one results file in it or its runs' folders."""
     if not path.is_dir():
         return path
+    if (path / "results.json").is_file():
+        return path / "results.json"
     found = sorted(path.glob("*.json")) or sorted(path.glob("*/*.json"))
     if len(found) != 1:
         # Taking the newest would pass an old run for one that never started.

@@ -83,7 +83,8 @@ class EngineScenario(Scenario):
         output = self.prepare_results() | {"results": results}
         name = self.config["sysconfig"].get("output_filename") or self.config["scenario"]["name"]
         path = Path(self.scenario_output_dir, f"{name}_{output['timestamp']}.json")
-        write_atomically(path, json_utils.dumps(output).encode())
+        # Sorted keys would put the classes in another order when the report is made again.
+        write_atomically(path, json_utils.dumps(output, sort_keys=False).encode())
         return path
 
     def present(self, results: Results | StudyResults, path: Path) -> None:

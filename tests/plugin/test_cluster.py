@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.helpers import stored_records
 from tests.plugin.conftest import figures
 
 WITNESS = """
@@ -24,11 +25,6 @@ class Witness(PreprocessorPyTorch):
         return x * 0.9, y
 """
 ISOLATED = ["unshare", "--map-root-user", "--net"]
-
-
-def stored(folder):
-    records = (json.loads(path.read_text().splitlines()[0]) for path in folder.glob("*/*.jsonl"))
-    return {record["key"]: record | {"defense_ms": None} for record in records}
 
 
 def test_two_nodes_with_one_killed_give_the_plain_loops_records(
@@ -65,7 +61,7 @@ def test_two_nodes_with_one_killed_give_the_plain_loops_records(
         )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "A worker was lost" in run.stdout
-    assert len(stored(tmp_path / "plain")) == 24
-    assert stored(tmp_path / "ray") == stored(tmp_path / "plain")
+    assert len(stored_records(tmp_path / "plain")) == 24
+    assert stored_records(tmp_path / "ray") == stored_records(tmp_path / "plain")
     (path,) = private_home.glob(".armory/outputs/ray_*/*.json")
     assert figures(json.loads(path.read_text())["results"]) == figures(plain)

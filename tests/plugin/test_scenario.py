@@ -1,16 +1,20 @@
 import copy
 import json
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from armory_clamp import load_data
 from armory_clamp.datasets.synthetic import StreetSettings, SyntheticStreets
 from armory_clamp.frame import Objects
-from tests.helpers import write_coco
-from tests.plugin.conftest import CONFIGS
+from tests.helpers import example, examples, quick_audit, stored_records, write_coco
+from tests.plugin.conftest import CONFIGS, figures
 
 STOCK = {"module": "armory.scenarios.carla_object_detection", "name": "CarlaObjectDetectionTask"}
+DAPRICOT, ADVERSARIAL = "CARLADapricotPatch", "CARLAAdversarialPatchPyTorch"
 
 
 def armorys_figures(results):
@@ -145,6 +149,7 @@ def test_shipped_configs_run_on_real_frames(path, evaluate, real_data, tmp_path)
     [
         ("attack.kwargs.max_itr", 1, "'max_itr'; did you mean 'max_iter'"),
         ("attack.use_lable", True, "attack: unknown setting 'use_lable'"),
+        ("attack.threat", {"on": "anywhere"}, "needs the scenario `Study`"),
         ("attack.name", "RobustDpatch", "did you mean 'RobustDPatch'"),
         ("attack.module", "armory_clamp.atacks", "No module named 'armory_clamp.atacks'"),
         ("dataset.patchsize", 1, "did you mean 'patch_size'"),
@@ -174,11 +179,108 @@ def test_a_bad_config_gets_one_line(folder_config, evaluate, capsys, key, value,
     assert "Traceback" not in output
 
 
-def test_a_corrupt_frame_leaves_results_marked_incomplete(
-    folder_config, evaluate, tmp_path, private_home
+def test_a_corrupt_frame_is_refused_before_any_record_or_result(
+    folder_config, evaluate, tmp_path, private_home, capsys
 ):
     (tmp_path / "data/dev/rgb/synthetic_dev_0001.png").write_text("")
     with pytest.raises(SystemExit, match="1"):
         evaluate(folder_config)
-    (path,) = private_home.glob(".armory/outputs/*/*.json")
-    assert json.loads(path.read_text())["results"]["complete"] is False
+    assert "synthetic_dev_0001.png: not a readable" in capsys.readouterr().out.splitlines()[-1]
+    assert not list(private_home.glob(".armory/outputs/**/*.json*"))
+
+
+def stock_attack(name, **settings):
+    module = "carla_obj_det_patch" if name == DAPRICOT else "carla_obj_det_adversarial_patch"
+    settings |= {"max_iter": 2, "learning_rate": 0.05, "batch_size": 1, "verbose": False}
+    section = {"module": f"armory.art_experimental.attacks.{module}", "name": name}
+    return section | {"knowledge": "white", "kwargs": settings, "use_label": name != DAPRICOT}
+
+
+@pytest.mark.parametrize(
+    ("name", "streams", "threat"),
+    [
+        (DAPRICOT, "rgb", {}),
+        (DAPRICOT, "rgb+depth", {"on": "object"}),
+        (ADVERSARIAL, "rgb", {}),
+        (ADVERSARIAL, "rgb", {"turn": 30}),
+        (ADVERSARIAL, "rgb+depth", {"depth_metres": 0.5}),
+    ],
+)
+def test_armorys_own_attacks_keep_to_our_threat_models(config, evaluate, name, streams, threat):
+    settings = {"optimizer": "pgd", "learning_rate_depth": 0.05} if name == ADVERSARIAL else {}
+    config["attack"] = stock_attack(name, **settings) | {"threat": threat}
+    config["model"]["model_kwargs"]["streams"], config["defense"] = streams, None
+    config["dataset"]["size"] = 1
+    results = evaluate(config)
+    assert results["complete"]
+    assert results["perturbation_mean_l0"][0] > 0
+
+
+def test_a_stock_attack_may_move_depth_only_where_the_threat_says_so(config, evaluate, capsys):
+    config["attack"] = stock_attack(ADVERSARIAL, optimizer="pgd", learning_rate_depth=0.05)
+    config["model"]["model_kwargs"]["streams"], config["defense"] = "rgb+depth", None
+    with pytest.raises(SystemExit, match="1"):
+        evaluate(config)
+    assert '"threat": {"depth_metres"' in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_stock_scenario_gets_a_whole_defense_through_its_model(
+    config, evaluate, default_profile, tmp_path, monkeypatch
+):
+    (tmp_path / "my_defense.py").write_text(example("NoSpecks"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_defense", raising=False)
+    default_profile.save(tmp_path / "profile.json")
+    model = json.loads("{" + examples("docs/extending.md", "json")[1] + "}")["model"]
+    config["dataset"] |= {"size": 2, "width": 320, "height": 240}
+    config["defense"] = None
+
+    def invented(config):
+        results = evaluate(config, skip_attack=True)
+        return results["benign_mean_carla_od_hallucinations_per_image"][0]
+
+    stock = config | {"scenario": config["scenario"] | STOCK}
+    mine = {"module": "my_defense", "name": "NoSpecks", "type": "Preprocessor", "kwargs": {}}
+    assert (
+        invented(stock | {"model": model}) == invented(config | {"defense": mine}) < invented(stock)
+    )
+
+    model["model_kwargs"] = {"defense": "profile.json"}
+    ours = {"module": "armory_clamp.defenses", "name": "DistributionClamp"}
+    whole = evaluate(stock | {"model": model, "attack": stock_attack(DAPRICOT)}, check_run=True)
+    section = mine | ours | {"kwargs": {"profile": "profile.json"}}
+    expected = evaluate(config | {"defense": section}, check_run=True, skip_attack=True)
+    assert armorys_figures(expected).items() <= armorys_figures(whole).items()
+    assert whole["perturbation_mean_l0"][0] > 0
+
+
+def test_the_three_fronts_give_the_same_records(study, evaluate, run, tmp_path):
+    settings = {"size": 1, "train_size": 2, "width": 320, "height": 240}
+    plan = {"defenses": {"paper": "paper"}, "attacks": ["transfer", "coarse"]}
+    plan["threats"] = [{"size": 48}]
+    study["dataset"] |= settings
+    study["scenario"]["kwargs"] = plan | {"max_iter": 2, "fit_split": "train"}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    first = evaluate(study)
+    assert run("run study.json -o second") == 0
+    second = json.loads((tmp_path / "second/results.json").read_text())["results"]
+    third = quick_audit(load_data("synthetic_streets", **settings), **plan, records="third")
+    expected = stored_records(Path.home() / ".armory/outputs/armory-clamp-records")
+    assert len(expected) == 5
+    assert stored_records(tmp_path / "second/records") == expected
+    assert stored_records(tmp_path / "third") == expected
+    assert figures(first) == figures(second)
+    assert third.results.model_dump(mode="json")["verdicts"] == first["study"]["verdicts"]
+
+
+def test_an_evaluation_is_the_same_under_both_commands(config, evaluate, run, tmp_path):
+    config["dataset"]["size"] = 1
+    config["defense"] = {"module": "armory_clamp.baselines", "name": "RandomResizeAndPad"}
+    config["defense"] |= {"type": "Preprocessor", "kwargs": {"most": 0.3}}
+    config["scenario"]["kwargs"] = {"coco_ap": True}
+    own = evaluate(config)["armory_clamp"]
+    assert run("run run0.json -o out") == 0
+    assert json.loads((tmp_path / "out/results.json").read_text())["results"]["armory_clamp"] == own
+    clean, bare = (own["metrics"][row] for row in ("benign", "undefended_benign"))
+    assert clean["map"] > 0.6 * bare["map"]  # so its boxes were mapped back
+    assert 0 < clean["coco_ap"] < clean["map"]

@@ -44,7 +44,8 @@ def test_every_study_runs_on_a_users_folder(name, init, evaluate):
     made = init("--study", name)
     assert "3 in 3 scenes; the first is 320x240" in made.stderr
     assert "Depth:    log" in made.stderr
-    assert "fitted on 1 frames held out\nScored:   2 frames" in made.stderr
+    fitted = "fitted on 1 frames held out\nScored:   2 frames"
+    assert ("Scored:   3 frames" if name == "baselines" else fitted) in made.stderr
     study = evaluate(json.loads(made.stdout), check_run=True)["study"]
     cells = {(cell["defense"], cell["attack"]) for cell in study["cells"]}
     assert study["complete"]
@@ -180,7 +181,7 @@ def test_the_readmes_way_from_ones_own_recording_detector_and_defense_to_a_verdi
     assert verdicts == {"none": 2, "default": 6, "Blur": 6}
     default = next(cell for cell in study["cells"] if cell["defense"] == "default")
     assert default["pixels_changed"]["surface"]["outside_patch"] > 10_000
-    assert "vehicle" in default["metrics"]["ap_per_class"]
+    assert "car" in default["metrics"]["ap_per_class"]
     printed = capsys.readouterr().out
     assert "none: blind detector" in printed  # its weights are random
     assert "map to no class" not in printed

@@ -10,11 +10,12 @@ from armory_clamp._support.settings import parse
 from armory_clamp.constraints import AnyConstraint, Constraint, Surface
 from armory_clamp.constraints.calibration.calibrate import PAPER, STRICT, Preset, cached_profile
 from armory_clamp.constraints.profile import Profile
-from armory_clamp.datasets import FrameFolder
-from armory_clamp.datasets.base import Source
+from armory_clamp.datasets.base import Frames
+from armory_clamp.datasets.selection import fitting_sources
+from armory_clamp.frame import Frame
 
 Choice = str | Mapping[str, Any] | Constraint
-FitOn = str | Path | Sequence[str | Path | Source]
+FitOn = str | Path | Frames | Sequence[str | Path | Frames | Frame]
 
 _KINDS = {kind().kind: kind for kind in get_args(AnyConstraint)}
 # What a preset sets even if nothing is fitted.
@@ -40,10 +41,8 @@ def select_profile(
     if isinstance(profile, str | Path):
         profile = Profile.load(profile)
     if fit_on is not None:
-        named = [fit_on] if isinstance(fit_on, str | Path) else fit_on
-        if not named:
+        if not (sources := fitting_sources(fit_on)):
             raise InputError(f"{owner}: fit_on: names no data")
-        sources = [FrameFolder(s) if isinstance(s, str | Path) else s for s in named]
         chosen = [_choose(choice, (), owner) for choice in choices or ()]
         papers = [c for c in chosen if type(c) in map(type, PAPER)]
         if chosen and papers == chosen:
