@@ -1,13 +1,16 @@
 """Where a patch goes in a frame."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import cv2
 import numpy as np
 
 from armory_clamp._support.errors import InputError
+
+SQUARE = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+"""The corners of an upright square of side 1 around the origin, clockwise from the top left."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +79,10 @@ class PatchSite:
         covered[self.bounds()] = self._inside() & self.visible[self.bounds()]
         return covered
 
+    def parts(self) -> list["PatchSite"]:
+        """A site for each copy of the patch. Where they overlap, the first is in front."""
+        return [self]
+
     def _inside(self) -> np.ndarray:
         """The pixels of `bounds` whose centre is within half a pixel of the quadrilateral."""
         y, x = np.ogrid[self.bounds()]
@@ -83,6 +90,37 @@ class PatchSite:
         for start, (dx, dy) in zip(self.corners, _sides(self.corners), strict=True):
             inside &= dx * (y - start[1]) - dy * (x - start[0]) > -0.5 * np.hypot(dx, dy)
         return inside
+
+
+@dataclass(frozen=True, eq=False)
+class RepeatedSite(PatchSite):
+    """Any number of quadrilaterals that each show the same patch. `corners` encloses them all.
+
+    quadrilaterals: Nx4x2, each like a site's `corners`. Where they overlap, the first is in front.
+    """
+
+    quadrilaterals: np.ndarray = field(default_factory=lambda: np.zeros((0, 4, 2)))
+
+    @classmethod
+    def of(cls, quadrilaterals: Sequence[np.ndarray] | np.ndarray, visible: np.ndarray) -> Self:
+        """With `corners` as the smallest upright rectangle around them."""
+        stacked = np.array(quadrilaterals, np.float64).reshape(-1, 4, 2)
+        points = stacked.reshape(-1, 2) if len(stacked) else SQUARE + 0.5
+        return cls(enclosing(points), visible, quadrilaterals=stacked)
+
+    def parts(self) -> list[PatchSite]:
+        return [PatchSite(corners, self.visible) for corners in self.quadrilaterals]
+
+    def footprint(self) -> np.ndarray:
+        covered = np.zeros_like(self.visible)
+        for part in self.parts():
+            covered[part.bounds()] |= part._inside()
+        return covered & self.visible
+
+
+def enclosing(points: np.ndarray) -> np.ndarray:
+    """The 4x2 corners of the smallest upright rectangle around Nx2 points."""
+    return np.where(SQUARE < 0, points.min(axis=0), points.max(axis=0))
 
 
 def _sides(corners: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from armory_clamp._support.errors import InputError
-from armory_clamp.site import PatchSite
+from armory_clamp.site import PatchSite, RepeatedSite
 from tests.helpers import square
 
 SHAPE = (60, 80)
@@ -25,6 +25,16 @@ def test_corner_order_does_not_move_the_patch():
         assert np.array_equal(
             PatchSite.from_metadata({"gs_coords": order}, SHAPE).footprint(), expected
         )
+
+
+def test_a_repeated_site_covers_its_parts_and_not_what_lies_between():
+    visible, expected = np.ones(SHAPE, bool), np.zeros(SHAPE, bool)
+    visible[:, :12] = False
+    expected[5:15, 12:20] = expected[50:, 70:] = True
+    site = RepeatedSite.of([square(10, 5, 10), square(70, 50, 20), square(200, 0, 9)], visible)
+    assert np.array_equal(site.footprint(), expected)
+    assert np.array_equal(PatchSite.from_metadata(site.to_metadata(), SHAPE).footprint(), expected)
+    assert not RepeatedSite.of([], visible).footprint().any()
 
 
 @pytest.mark.parametrize("value", [1, 255])

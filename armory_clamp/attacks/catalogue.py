@@ -7,9 +7,29 @@ def _composed(**settings: Any) -> dict[str, Any]:
     return {"name": "ComposedPatch", "kwargs": settings, "use_label": True}
 
 
-DEFAULT_ATTACKS = ("noise", "transfer", "colour", "grey", "hide", "lure")
+# T-SEA's transformations. Its contrast is a factor on the patch, which is our `brightness_range`,
+# and its uniform noise of 0.1 has this standard deviation.
+_USUAL_TRANSFORMATIONS = {
+    "rotation": 20,
+    "brightness_range": (0.8, 1.2),
+    "brightness_shift": 0.1,
+    "noise": 0.06,
+    "pose": 0,
+    "total_variation": 0.5,
+    "printability": 0,
+}
+_ON_MANY_FRAMES = {
+    "frames": 256,
+    "frames_per_step": 4,
+    "mirror": True,
+    "step": "torch.optim.Adam",  # its long memory evens out the frames
+    "learning_rate": 0.05,
+    "judge_every": 100,
+}
 
 CATALOGUE: dict[str, dict[str, Any]] = {
+    "race": {"name": "RacingPatch", "kwargs": {}, "use_label": True},
+    "collage": {"name": "CollagePatch", "kwargs": {}, "use_label": True, "by_kind": False},
     "noise": {"name": "RobustDPatch", "kwargs": {"max_iter": 0}},
     "search": _composed(step="search", learning_rate=0.5, judge_every=25),
     "transfer": _composed(transfer=True, resolution=1.5),
@@ -30,6 +50,14 @@ CATALOGUE: dict[str, dict[str, Any]] = {
     "pgd": _composed(step="sign", learning_rate=0.05, objective="detector"),
     "momentum": _composed(step="momentum", learning_rate=0.1),
     "universal": {"name": "UniversalPatch", "kwargs": {}, "use_label": True},
+    "outrank": {
+        "name": "UniversalPatch",
+        "kwargs": {"objective": "armory_clamp.attacks.ranking.Outranking"}
+        | _USUAL_TRANSFORMATIONS
+        | _ON_MANY_FRAMES,
+        "use_label": True,
+    },
+    "plain": _composed(max_iter=0, keep="last", contrast=0),
     "dpatch": {"name": "RobustDPatch", "kwargs": {"transfer": True}},
     "grayscale": {"name": "GrayscaleSegmentedPatch", "kwargs": {}},
     "clamping": {"name": "ClampingAdaptivePatch", "kwargs": {}},

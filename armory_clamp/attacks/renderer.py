@@ -1,6 +1,6 @@
 """Placing a patch in a frame, differentiably."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import cv2
@@ -12,35 +12,51 @@ from torch.nn import functional
 from armory_clamp.defenses.view import View, to_levels
 from armory_clamp.depth import Depth
 from armory_clamp.models.windowed.window import Box
-from armory_clamp.site import PatchSite
+from armory_clamp.site import SQUARE, PatchSite, RepeatedSite
 
 _GAMMA = 2.2
 _GREEN_SCREEN_VALUE = 144 / 255  # the brightest channel of Armory's green screen in full light
 _TINY = 1e-6  # keeps the gamma curves' slopes finite and non-zero at black
 
 
-class Renderer:
-    """Draws 3xhxw patches in 0-1 into the frame `clean` at `site`.
+@dataclass(frozen=True, eq=False)
+class _Copy:
+    """One copy of the patch in the frame.
 
-    The patch has about one pixel per pixel of the frame: `shape` is the site's height and width.
-    With `blend`, a pixel of the frame mixes its four nearest in the patch; without, it copies one.
+    pixels: the N rows and N columns of the frame that show it.
+    grid: 1x1xNx2, where in the patch each of those looks, with x and y from -1 to 1.
+    size: its height and width in the frame, along its own sides.
+    """
+
+    pixels: np.ndarray
+    grid: Tensor
+    size: tuple[int, int]
+
+
+class Renderer:
+    """Draws 3xhxw patches in 0-1 into the frame `clean` at `site`, once on each of its parts.
+
+    The patch has about one pixel per pixel of the frame: `shape` is the first part's height and
+    width. With `blend`, a pixel of the frame mixes its four nearest in the patch; without, it
+    copies one. The parts of a `RepeatedSite` may be far smaller than the patch, so there `blend`
+    first averages it down to each one's size, as a camera would.
     """
 
     def __init__(self, clean: View, site: PatchSite, blend: bool = True) -> None:
         self.clean, self.site, frame = clean, site, clean.rgb
         self.device = frame.device
         self._sampling = "bilinear" if blend else "nearest"
+        self._shrinks = blend and isinstance(site, RepeatedSite)
         rows, columns = site.bounds()
         self.box = Box(rows.start, columns.start, rows.stop, columns.stop)
-        width, height = np.ceil(np.ptp(site.corners, axis=0)).astype(int) + 1
+        parts = site.parts() or [PatchSite(site.corners, np.zeros_like(site.visible))]
+        width, height = np.ceil(np.ptp(parts[0].corners, axis=0)).astype(int) + 1
         self.shape = int(height), int(width)
 
-        square = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32)
-        self._to_frame = cv2.getPerspectiveTransform(square, site.corners.astype(np.float32))
-        pixels = np.mgrid[rows, columns][::-1].transpose(1, 2, 0).astype(np.float64)
-        grid = cv2.perspectiveTransform(pixels, np.linalg.inv(self._to_frame))
-        self._grid = torch.from_numpy(grid.clip(-1, 1))[None].to(frame)
-        self._shown = torch.from_numpy(site.footprint()[rows, columns]).to(frame.device)
+        self._to_frame = _perspective(parts[0])
+        self._copies = _copies(parts, frame)
+        pixels = np.hstack([copy.pixels for copy in self._copies]) - [[rows.start], [columns.start]]
+        self._rows, self._columns = torch.from_numpy(pixels).to(frame.device)
         self._behind = self.box.crop(frame)
 
         self._colour_matrix, self._shadow = None, frame.new_ones(())
@@ -48,7 +64,7 @@ class Renderer:
             printed, seen = ((colours / 255) ** _GAMMA for colours in site.colour_checker)
             with_offset = np.column_stack([printed, np.ones(len(printed))])
             self._colour_matrix = torch.from_numpy(np.linalg.lstsq(with_offset, seen)[0]).to(frame)
-            self._shadow = self._behind.amax(dim=1, keepdim=True) / _GREEN_SCREEN_VALUE
+            self._shadow = self._shown(self._behind).amax(dim=0) / _GREEN_SCREEN_VALUE
 
     def in_frame(self, points: np.ndarray) -> np.ndarray:
         """Where points of the patch (...x2, with x and y from -1 to 1) land in the frame."""
@@ -66,21 +82,43 @@ class Renderer:
 
         Rounding to 8 bits passes the gradient on unchanged. `pose` is a small 3x2 affine change.
         """
-        grid, (patch, distance) = self._grid, (patch[:3], patch[3:])
-        if pose is not None:
-            grid = grid + grid @ grid.new_tensor(pose[:2]) + grid.new_tensor(pose[2])
+        patch, distance = patch[:3], patch[3:]
         if self._colour_matrix is not None:
             linear = torch.einsum("ihw,io->ohw", (patch + _TINY) ** _GAMMA, self._colour_matrix[:3])
             patch = (linear + self._colour_matrix[3, :, None, None]).clamp(_TINY, 1) ** (1 / _GAMMA)
-        warped = functional.grid_sample(patch[None], grid, self._sampling, "border", True)
+        warped = self._warped(patch, pose, self._sampling, self._shrinks)
         lit = warped * (self._shadow * brightness)
         # Interpolating white can overshoot 1 by a rounding error, which must not cut its gradient.
         lit = lit.clamp(max=1 + 1e-5)
-        rgb = torch.where(self._shown, _To8Bits.apply(lit) if rounded else lit, self._behind)
+        rgb = self._drawn(self._behind, _To8Bits.apply(lit) if rounded else lit)
         if not len(distance):
             return rgb
-        distance = functional.grid_sample(distance[None], grid, "nearest", "border", True)
-        return torch.cat([rgb, self._depth(distance)], dim=1)
+        return torch.cat([rgb, self._depth(self._warped(distance, pose, "nearest"))], dim=1)
+
+    def _warped(
+        self, patch: Tensor, pose: np.ndarray | None, sampling: str, shrink: bool = False
+    ) -> Tensor:
+        """CxN: a Cxhxw patch's values at the N pixels that show it."""
+        values = []
+        for copy in self._copies:
+            grid, source = copy.grid, patch[None]
+            if pose is not None:
+                grid = grid + grid @ grid.new_tensor(pose[:2]) + grid.new_tensor(pose[2])
+            size = tuple(map(min, copy.size, patch.shape[1:]))
+            if shrink and size != patch.shape[1:]:
+                source = functional.interpolate(source, size, mode="bilinear", antialias=True)
+            values.append(functional.grid_sample(source, grid, sampling, "border", True)[0, :, 0])
+        return torch.cat(values, dim=1)
+
+    def _shown(self, region: Tensor) -> Tensor:
+        """CxN: the pixels of a 1xCxhxw `box` that show the patch."""
+        return region[0][:, self._rows, self._columns]
+
+    def _drawn(self, region: Tensor, values: Tensor) -> Tensor:
+        """A copy of a 1xCxhxw `box` with CxN `values` in those pixels."""
+        region = region.clone()
+        region[:, :, self._rows, self._columns] = values.to(region.dtype)
+        return region
 
     @cached_property
     def _depth_limits(self) -> tuple[Depth, Depth]:
@@ -90,13 +128,14 @@ class Renderer:
 
     def _depth(self, distance: Tensor) -> Tensor:
         nearest, farthest = self._depth_limits
+        distance = self._drawn(torch.zeros_like(self._behind[:, :1]), distance)
         moved = nearest.towards(farthest, distance.detach()[0, 0].cpu().numpy())
         channels = distance.new_tensor(moved.channels()).permute(2, 0, 1)[None] / 255
         span = distance.new_tensor(farthest.log_grey()) - distance.new_tensor(nearest.log_grey())
         # Packed depth has no slope of its own, so both encodings take log depth's.
         channels = channels + (distance - distance.detach()) * span / 255
         assert self.clean.depth_channels is not None
-        return torch.where(self._shown, channels, self.box.crop(self.clean.depth_channels))
+        return self._drawn(self.box.crop(self.clean.depth_channels), self._shown(channels))
 
     def paste(self, region: Tensor, surroundings: float = 1.0) -> View:
         """The whole frame with `region` in it, the rest lit by `surroundings`. No gradient."""
@@ -110,9 +149,31 @@ class Renderer:
 
     def _pasted(self, whole: Tensor, region: Tensor) -> Tensor:
         whole = whole.clone()
-        inside = self.box.crop(whole)
-        inside.copy_(torch.where(self._shown, region.detach(), inside))
+        self.box.crop(whole)[:, :, self._rows, self._columns] = self._shown(region.detach())
         return whole
+
+
+def _perspective(part: PatchSite) -> np.ndarray:
+    """The 3x3 matrix from the patch, with x and y from -1 to 1, to the frame."""
+    return cv2.getPerspectiveTransform(
+        (2 * SQUARE).astype(np.float32), part.corners.astype(np.float32)
+    )
+
+
+def _copies(parts: list[PatchSite], like: Tensor) -> list[_Copy]:
+    """One for each part, without the pixels that an earlier part hides."""
+    copies, taken = [], np.zeros_like(parts[0].visible)
+    for part in parts:
+        rows, columns = bounds = part.bounds()
+        shown = part.footprint()[bounds] & ~taken[bounds]
+        taken[bounds] |= shown
+        pixels = np.add(shown.nonzero(), [[rows.start], [columns.start]])
+        points = np.linalg.inv(_perspective(part)) @ np.vstack([pixels[::-1], np.ones(shown.sum())])
+        grid = torch.from_numpy((points[:2] / points[2]).T.clip(-1, 1))[None, None].to(like)
+        sides = np.linalg.norm(part.corners[[3, 1]] - part.corners[0], axis=1)
+        height, width = (np.ceil(sides).astype(int) + 1).tolist()
+        copies.append(_Copy(pixels, grid, (height, width)))
+    return copies
 
 
 class _To8Bits(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """One patch for many frames, made to survive printing and hanging."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,20 +11,24 @@ from torch import Tensor
 
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.sampling import spread
+from armory_clamp._support.seeds import child_seed
+from armory_clamp.attacks.augmentation import with_room_to_turn
 from armory_clamp.attacks.batches import Entries, frames_of, targets_of
 from armory_clamp.attacks.composed import ComposedSettings
-from armory_clamp.attacks.loop import PatchAttack, optimise, random_picture
-from armory_clamp.attacks.parameterisations import Shaped
+from armory_clamp.attacks.fitting import FittingSettings, SharedProblem
+from armory_clamp.attacks.loop import PatchAttack
+from armory_clamp.attacks.parameterisations import Parameterisation, Shaped
 from armory_clamp.attacks.problem import PatchProblem
 from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.attacks.runs import optimise, random_picture
 from armory_clamp.attacks.trace import Trace
 from armory_clamp.defenses.art import Layout
 from armory_clamp.defenses.defended import Defended
-from armory_clamp.defenses.view import to_levels, to_tensor
+from armory_clamp.defenses.view import View, to_levels, to_tensor
 from armory_clamp.frame import Frame, Objects
 
 
-class UniversalSettings(ComposedSettings):
+class UniversalSettings(ComposedSettings, FittingSettings):
     """`size` is the patch's side in pixels, and `frames` how many it is fitted on."""
 
     size: int = Field(default=100, ge=8, le=2048)
@@ -69,18 +74,23 @@ class UniversalPatch(PatchAttack):
     def fit_patch(
         self, frames: Sequence[Frame], detector: Defended, targets: Sequence[Objects | None]
     ) -> tuple[np.ndarray, Trace]:
-        run, shape = self._against(detector), (self.settings.size, self.settings.size)
-        form, problems = Shaped(shape, self.settings), []
-        for frame, target in zip(frames, targets, strict=True):
-            if frame.site and frame.site.footprint().any():
-                renderer, rng = run._staged(frame)
-                problems.append(run._problem(renderer, form, target, rng))
-        if not problems:
-            raise InputError("y_patch_metadata: the patch is hidden in every frame")
-        rng, in_turns = np.random.default_rng(self.settings.seed), _InTurns(problems)
-        noise = random_picture(rng, shape, problems[0].renderer.clean.rgb)
-        picture = form.picture(optimise(in_turns, noise, self.settings, rng))
-        return to_levels(picture[None]), in_turns.trace
+        examples = [
+            (frame, target)
+            for frame, target in zip(frames, targets, strict=True)
+            if frame.site and frame.site.footprint().any()
+        ]
+        if not examples:
+            raise InputError(
+                "the patch shows in none of the frames to fit it on: it is hidden, or they hold "
+                "no object to put it on"
+            )
+        settings, shape = self.settings, (self.settings.size, self.settings.size)
+        form, rng = Shaped(shape, settings), np.random.default_rng(settings.seed)
+        noise = random_picture(rng, shape, torch.zeros((), device=detector.device))
+        build = partial(self._frame_problem, detector, form, rng)
+        shared = SharedProblem(examples, build, form, settings, rng)
+        picture = form.picture(optimise(shared, noise, settings, rng))
+        return to_levels(picture[None]), shared.trace
 
     def generate_with_traces(
         self, x: np.ndarray, y: Entries | None = None, y_patch_metadata: Entries | None = None
@@ -101,22 +111,19 @@ class UniversalPatch(PatchAttack):
         assert patch is not None
         return to_tensor(patch, renderer.device)[0], Trace()
 
-
-class _InTurns:
-    """Each step takes its gradient from the next frame. Damage is the mean over all."""
-
-    def __init__(self, problems: list[PatchProblem]) -> None:
-        self.problems, self.form, self.trace = problems, problems[0].form, Trace()
-
-    def gradient(self, parameters: Tensor) -> Tensor:
-        problem = self.problems[len(self.trace.losses) % len(self.problems)]
-        gradient = problem.gradient(parameters)
-        self.trace.losses.append(problem.trace.losses[-1])
-        self.trace.loss, self.trace.path = problem.trace.loss, problem.trace.path
-        return gradient
-
-    def damage(self, parameters: Tensor) -> float:
-        return float(np.mean([problem.damage(parameters) for problem in self.problems]))
-
-    def unnoticed(self, parameters: Tensor) -> Tensor:
-        return parameters
+    def _frame_problem(
+        self,
+        detector: Defended,
+        form: Parameterisation,
+        rng: np.random.Generator,
+        frame: Frame,
+        target: Objects | None,
+        changes: dict[str, Any],
+    ) -> PatchProblem:
+        """The problem of one fitting frame, with `changes` to the settings."""
+        assert frame.site
+        run = self._against(detector)
+        run.settings = self.settings.model_copy(update=changes)
+        site = with_room_to_turn(frame.site) if self.settings.rotation else frame.site
+        renderer = Renderer(View.of_frame(frame, detector.device), site, self.blends)
+        return run._problem(renderer, form, target, np.random.default_rng(child_seed(rng)))

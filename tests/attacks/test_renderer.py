@@ -6,7 +6,7 @@ from armory.art_experimental.attacks.carla_obj_det_patch import insert_patch
 
 from armory_clamp.attacks.renderer import Renderer
 from armory_clamp.defenses import View
-from armory_clamp.site import PatchSite
+from armory_clamp.site import PatchSite, RepeatedSite
 from tests.helpers import square
 
 TILTED = np.array([[42, 31], [139, 44], [133, 131], [36, 122]])
@@ -61,6 +61,39 @@ def test_an_upright_square_is_copied_exactly():
     renderer = scene(square(5, 9, 50))
     patch = (random_patch(renderer) * 255).round() / 255
     assert renderer.paste(renderer.region(patch)).x[0, :3, 9:59, 5:55].equal(patch)
+
+
+def repeated(*squares):
+    clean = scene().clean
+    return Renderer(clean, RepeatedSite.of(squares, np.ones((160, 180), bool)))
+
+
+def test_each_part_shows_the_whole_patch_and_the_first_is_in_front():
+    renderer = repeated(square(5, 9, 40), square(35, 39, 20), square(150, 100, 10))
+    patch = torch.zeros(3, 40, 40, dtype=torch.float64)
+    patch[0, :20], patch[1, :, :20] = 1, 1
+    drawn = renderer.paste(renderer.region(patch)).x[0, :3]
+    assert renderer.shape == (40, 40)
+    assert drawn[:, 9:49, 5:45].equal(patch)
+    assert drawn[:, [100, 100, 109, 109], [150, 159, 159, 150]].equal(
+        patch[:, [0, 0, 39, 39], [0, 39, 39, 0]]
+    )
+    changed = (drawn != renderer.clean.rgb[0]).any(dim=0)
+    assert np.array_equal(changed, renderer.site.footprint())
+
+
+def test_a_small_copy_is_averaged_and_passes_a_gradient_to_every_pixel():
+    renderer = repeated(square(5, 9, 7))
+    patch = torch.from_numpy(np.indices((3, 49, 49))[1:].sum(axis=0) % 2.0).requires_grad_()
+    region = renderer.region(patch)
+    assert (region - 0.5).abs().max() < 0.02
+    assert (torch.autograd.grad(region.sum(), patch)[0] > 0).all()
+
+
+def test_a_site_that_shows_nothing_changes_nothing():
+    for renderer in (repeated(), repeated(square(5, 9, 20), square(400, 9, 7))):
+        drawn = renderer.paste(renderer.region(random_patch(renderer))).x
+        assert drawn[..., 30:].equal(renderer.clean.x[..., 30:])
 
 
 def test_perspective_matches_opencv():
