@@ -54,6 +54,8 @@ class ArtAttack:
         patch: np.ndarray | None = None,
     ) -> tuple[np.ndarray, None]:
         x, sites = frame.as_input()[None], [frame.site.to_metadata()] if frame.site else None
+        for site in sites or ():  # Armory's attacks size arrays with the corners
+            site["gs_coords"] = np.rint(site["gs_coords"]).astype(np.int64)
         y = target and [vars(target) | {"scores": np.ones(len(target.labels), np.float32)}]
         with seeded(zlib.crc32(frame.levels().tobytes())):
             attack = self.build(as_estimator(detector), **self.kwargs)

@@ -51,7 +51,7 @@ class PatchAttack(EvasionAttack):
     _estimator_requirements = ()
     detector: Defended
     """What is under attack. It is set on a copy for each run."""
-    _earlier: PatchProblem | None = None  # the entrant before this one, in a race
+    _earlier: PatchProblem | None = None  # in a race, an entrant whose work can be reused
 
     def __init__(self, estimator: BaseEstimator | Detector | None = None, **settings: Any) -> None:
         if isinstance(estimator, Detector):
@@ -194,10 +194,10 @@ class PatchAttack(EvasionAttack):
         owners: dict[int, Staged] = {}
 
         def entrants() -> Iterator[Run[PatchProblem]]:
-            earlier = None
+            first = None
             for number, (where, variant) in enumerate(self._pairings(shown)):
-                run = self._entrant(where, variant, number, target, earlier)
-                owners[id(run)], earlier = where, run.problem
+                run = self._entrant(where, variant, number, target, first)
+                owners[id(run)], first = where, first or run.problem
                 yield run
 
         with _own_stream(shown[0].detector.device), torch.enable_grad():
@@ -217,7 +217,7 @@ class PatchAttack(EvasionAttack):
     @property
     def _takes_steps(self) -> bool:
         """Whether it optimises a patch for each frame."""
-        return self.steps > 0 and type(self)._patch is PatchAttack._patch
+        return self.steps > 0
 
     def _pairings(self, staged: Sequence[Staged]) -> Iterator[tuple[Staged, dict[str, Any]]]:
         """Each site and each variant at least once."""
@@ -283,7 +283,7 @@ class PatchAttack(EvasionAttack):
         rng: np.random.Generator,
     ) -> PatchProblem:
         windowed, detector = self.settings.windowed, self._attacked_detector()
-        earlier, self._earlier = self._earlier, None  # or each would keep all before it alive
+        earlier = self._earlier
         reused = earlier.target if earlier else None
         target = AttackTarget(detector, renderer.clean, renderer.box, rng, windowed, reused)
         problem = PatchProblem(target, renderer, form, objects, self.penalty, self.settings)

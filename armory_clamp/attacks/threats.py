@@ -171,10 +171,15 @@ def enforce(staged: Frame, levels: np.ndarray) -> np.ndarray:
         raise InputError('it moved depth; allow that with `"threat": {"depth_metres": ...}`')
     levels = np.where(allowed, levels, clean)
     if staged.depth and (bound := staged.site.depth_bound):
+        limits = staged.depth.limits(bound)
+        if staged.depth.encoding != "packed":
+            held = np.clip(levels[..., 3:], *(limit.channels() for limit in limits))
+            is_rounding = allowed[..., 3:] & (cv2.absdiff(held, levels[..., 3:].copy()) == 1)
+            levels[..., 3:] = np.where(is_rounding, held, levels[..., 3:])
         given, moved = (
             Depth.of(each[..., 3:], _encoding(staged.depth)) for each in (clean, levels)
         )
-        nearest, farthest = (limit.metres() for limit in staged.depth.limits(bound))
+        nearest, farthest = (limit.metres() for limit in limits)
         outside = (moved.metres() < nearest - _SLACK) | (moved.metres() > farthest + _SLACK)
         if outside.any():
             most = abs(moved.metres() - given.metres())[outside].max()
