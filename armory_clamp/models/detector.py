@@ -114,6 +114,10 @@ class Detector:
         """
         return self
 
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> "Detector | None":
+        """For what `for_attack` gave: the same for another region, if it can reuse its work."""
+        return None
+
 
 def copy_traits(inner: Detector, wrapper: Detector) -> None:
     """Give `wrapper` the classes of `inner`, and what that says it needs and can do."""

@@ -12,7 +12,7 @@ from armory_clamp.models.losses import detector_loss
 
 
 class DetectorModule(nn.Module):
-    """`detector`, called as torchvision's models are: for detections, or with targets for a loss."""
+    """`detector`, called as torchvision's models are: for detections or, with targets, a loss."""
 
     def __init__(self, detector: Detector) -> None:
         super().__init__()

@@ -13,10 +13,12 @@ from armory_clamp.classes import Classes
 from armory_clamp.frame import Objects
 from armory_clamp.models.detector import Candidates, Detector
 
-# Logits to reach. mAP ranks by score, so a false box must outscore the true ones to count.
-_CERTAINTY, _OBJECTNESS = 6.0, 2.0
+# Logits to reach. mAP ranks by score, so a false box must outscore the true ones to count,
+# and DETR's pass 6. A hidden object's goes to minus `_ABSENCE`.
+_CERTAINTY, _ABSENCE, _OBJECTNESS = 8.0, 6.0, 2.0
 _BOX_WEIGHTS = (10.0, 10.0, 5.0, 5.0)  # of a box's centre and size, as in Faster R-CNN's head
 _ON_THE_OBJECT = 0.3  # the IoU from which a candidate may come to report an object
+_DENSE = 1000  # more candidates than this come from a grid
 CANDIDATES_PER_OBJECT = 6
 
 
@@ -29,7 +31,7 @@ def fabrication_loss(
     places against their scores.
     """
     boxes, columns = _tensors(goals, detector.classes, x)
-    found = detector.candidates_near(x, boxes, 1)
+    found = _within_reach(detector.candidates_near(x, boxes, 1), boxes)
     with torch.no_grad():
         costs = _reporting_costs(found[:, None], boxes, found.logits[:, columns], strictness)
     rows, chosen = (
@@ -44,7 +46,7 @@ def vanishing_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:
     """How far the detector is from reporting nothing, of any class, on each of `objects`."""
     boxes, _ = _tensors(objects, detector.classes, x)
     found, _ = _reporting(detector, x, boxes)
-    costs = functional.softplus(_CERTAINTY + found.logits.logsumexp(dim=1))
+    costs = functional.softplus(_ABSENCE + found.logits.logsumexp(dim=1))
     if found.objectness is not None:
         costs = costs + functional.softplus(_OBJECTNESS + found.objectness) / 2
     return costs.mean()
@@ -76,6 +78,15 @@ def detector_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:
         truth[rows, columns[owners]] = 1
     total = functional.binary_cross_entropy_with_logits(found.logits, truth, reduction="sum")
     return total / max(1, len(boxes))
+
+
+def _within_reach(found: Candidates, boxes: Tensor) -> Candidates:
+    """Of a dense grid, the part around `boxes`. A few queries are all kept, as they can travel."""
+    if len(found) <= _DENSE or not len(boxes):
+        return found
+    around = torch.cat([boxes[:, :2].amin(dim=0), boxes[:, 2:].amax(dim=0)])
+    near = box_iou(around[None], found.boxes.detach())[0].nonzero().ravel()
+    return found[near] if len(near) >= len(boxes) else found
 
 
 def _reporting(detector: Detector, x: Tensor, boxes: Tensor) -> tuple[Candidates, Tensor]:

@@ -81,6 +81,10 @@ class RelabelledDetector(Detector):
         inner = self.inner.for_attack(clean, region, rng, windowed)
         return RelabelledDetector(inner, self.classes, self.labels)
 
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
+        inner = self.inner.moved_to(clean, region, rng)
+        return inner and RelabelledDetector(inner, self.classes, self.labels)
+
     def _merged(self, found: Candidates) -> Candidates:
         """Each new class gets the highest logit of those that it holds."""
         old_columns, new_columns = list(self.inner.classes), list(self.classes)

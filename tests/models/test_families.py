@@ -9,13 +9,17 @@ import numpy as np
 import pytest
 import torch
 from art.estimators.object_detection import PyTorchDetectionTransformer
+from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.ops import box_iou
 
 from armory_clamp.attacks import ComposedPatch
 from armory_clamp.evaluation.fingerprint import digest
 from armory_clamp.frame import Detections, Objects
+from armory_clamp.models.families.huggingface import Detr
+from armory_clamp.models.families.one_stage import OneStage
 from armory_clamp.models.loading import load_detector
-from armory_clamp.models.losses import detector_loss
+from armory_clamp.models.losses import detector_loss, fabrication_loss
+from armory_clamp.models.windowed.window import Box
 from tests.helpers import square
 from tests.models.families import CASES, HEIGHT, RGB, WIDTH, X
 
@@ -117,6 +121,76 @@ def test_a_margin_attack_lowers_an_objects_scores_and_a_zero_step_does_not(loade
     assert logit(attacked(loaded, objects, max_iter=12, learning_rate=0.08)) < start - 0.02
 
 
+def scores_and_gradient(detector, x, region):
+    x = x.clone().requires_grad_()
+    logits = detector.candidates(x).logits
+    return logits.detach(), region.crop(torch.autograd.grad(logits.sigmoid().sum(), x)[0])
+
+
+def patched(detector, region):
+    """The clean frame, and the same with noise in `region`."""
+    x = X.clone()
+    region.crop(x).uniform_(generator=torch.Generator().manual_seed(0))
+    return X.to(detector.device), x.to(detector.device)
+
+
+def test_gradients_are_those_of_batch_norm_written_out(loaded):
+    """torch's own gives wrong ones, silently, for some layouts of memory."""
+
+    def written_out(x, mean, variance, weight, bias, training, momentum, eps):
+        scale = weight * (variance + eps).rsqrt()
+        return (x.movedim(1, -1) * scale + (bias - mean * scale)).movedim(-1, 1)
+
+    region = Box(40, 60, 80, 100)
+    _, x = patched(loaded, region)
+    _, ours = scores_and_gradient(loaded, x, region)
+    with mock.patch("torch.nn.functional.batch_norm", written_out):
+        _, right = scores_and_gradient(loaded, x, region)
+    assert (ours - right).norm() <= 0.02 * right.norm()
+
+
+@pytest.mark.parametrize("region", [Box(40, 60, 80, 100), Box(0, 0, HEIGHT, WIDTH - 9)])
+def test_a_windowed_backbone_gives_the_dense_scores_and_gradient(loaded, region):
+    if not isinstance(loaded, OneStage | Detr):
+        pytest.skip("it has no backbone that is windowed on its own")
+    clean, x = patched(loaded, region)
+    rng = np.random.default_rng(0)
+    elsewhere = loaded.for_attack(clean, Box(100, 150, 120, 170), rng)
+    under_attack = elsewhere.moved_to(clean, region, rng) or elsewhere
+    if isinstance(loaded.model, RetinaNet | FCOS) or "Detr" in type(loaded.model).__name__:
+        assert under_attack.gradient_path == "windowed"
+    windowed, dense = (scores_and_gradient(each, x, region) for each in (under_attack, loaded))
+    for ours, theirs in zip(windowed, dense, strict=True):
+        assert (ours - theirs).norm() <= 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bfloat16_changes_an_attacks_gradients_but_not_its_detections(device, tmp_path):
+    case, region = CASES["detr-padded"](tmp_path), Box(40, 60, 80, 100)
+    exact, rough = (
+        load_detector(case.source, **case.settings, bfloat16=flag, device_type=device)
+        for flag in (False, True)
+    )
+    clean, x = patched(exact, region)
+    exact, rough = (d.for_attack(clean, region, np.random.default_rng(0)) for d in (exact, rough))
+    np.testing.assert_allclose(rough.detect(x).scores, exact.detect(x).scores, atol=1e-6)
+    first, second = (scores_and_gradient(d, x, region)[1].ravel() for d in (exact, rough))
+    assert 0.8 < torch.cosine_similarity(first, second, dim=0, eps=1e-30) < 1 - 1e-6
+
+
+def test_an_rcnn_reuses_its_recording_for_another_region_of_the_same_frame_only():
+    detector, region, rng = load_detector("compact"), Box(40, 60, 80, 100), np.random.default_rng(0)
+    clean, x = patched(detector, region)
+    elsewhere = detector.for_attack(clean, Box(100, 150, 120, 170), rng)
+    assert elsewhere.moved_to(x, region, rng) is None
+    goals, gradients = Objects.of([[65, 45, 95, 75]], [2]), []
+    for each in (elsewhere.moved_to(clean, region, rng), detector.for_attack(clean, region, rng)):
+        loss = fabrication_loss(each, x.requires_grad_(), goals)
+        gradients.append(region.crop(torch.autograd.grad(loss, x)[0]))
+    assert gradients[0].any()
+    torch.testing.assert_close(*gradients)
+
+
 def test_use_changes_neither_the_users_model_nor_the_detectors_hash(case, loaded):
     unused = load_detector(
         case.source, **case.settings, device_type=DEVICES[loaded.device.type == "cuda"]
@@ -126,8 +200,6 @@ def test_use_changes_neither_the_users_model_nor_the_detectors_hash(case, loaded
     assert x.grad.isfinite().all()
     assert x.grad.any()
     assert snapshot(case.model) == case.before
-    if hasattr(case.model, "roi_heads") and digest(loaded) != digest(unused):
-        pytest.xfail("an R-CNN's pooler keeps the scales of its first frame")
     assert digest(loaded) == digest(unused)
 
 

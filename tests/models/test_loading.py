@@ -151,7 +151,8 @@ def test_a_frame_that_keeps_its_size_is_padded_to_what_the_model_needs(kind, tmp
     found = load_detector(tmp_path, resize=False, **CPU).candidates(X)
     centres = model(nn.functional.pad(X, (0, 21, 0, 9))).pred_boxes[0, :, :2]
     expected = centres * torch.tensor([224, 160])
-    torch.testing.assert_close((found.boxes[:, :2] + found.boxes[:, 2:]) / 2, expected)
+    ours = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
+    torch.testing.assert_close(ours, expected, atol=0.01, rtol=0)  # frozen norms round otherwise
 
 
 def test_ultralytics_loads_its_files_offline_and_leaves_the_process_as_it_was(tmp_path):

@@ -1,5 +1,6 @@
 """Hugging Face's DETR and its kin."""
 
+import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.ops import box_convert
+from torchvision.ops import FrozenBatchNorm2d, box_convert
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
@@ -17,6 +18,8 @@ from armory_clamp.frame import Detections, Objects
 from armory_clamp.models.detector import Candidates, Detector, softmax_log_odds
 from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
 from armory_clamp.models.families.resizing import Resize, rounded_up, size_of, xyxy
+from armory_clamp.models.windowed.network import on_windows
+from armory_clamp.models.windowed.window import Box
 
 _BICUBIC = 3  # Pillow's number for it, which processors use
 
@@ -50,17 +53,24 @@ class Detr(Detector):
 
     Frames are resized, normalised and padded as `processor` would, but differentiably.
     With `resize` false, they keep their size and are only padded as far as the model needs.
+    With `bfloat16`, an attack's candidates are computed in that precision. Detections never are.
     """
 
     has_training_loss = True
     is_deterministic = True
 
     def __init__(
-        self, model: Any, processor: Any, classes: Names | None = None, resize: bool = True
+        self,
+        model: Any,
+        processor: Any,
+        classes: Names | None = None,
+        resize: bool = True,
+        bfloat16: bool = False,
     ) -> None:
         self.architecture = _architecture(model.config)
-        self.model: Any = _without_hooks(private_copy(model).float())
+        self.model: Any = _with_frozen_norms(_without_hooks(private_copy(model).float()))
         self.processor, self.resize = private_copy(processor), resize
+        self.bfloat16 = bfloat16
         own = model.config.id2label
         self.has_names = classes is not None or own.get(0) != "LABEL_0"
         self.classes = head_classes(classes or (own if self.has_names else None), len(own))
@@ -68,11 +78,11 @@ class Detr(Detector):
     def candidates(self, x: Tensor) -> Candidates:
         resize = self._resize(x)
         outputs = self._run(x, resize)
-        logits, labels = outputs.logits[0], self.model.config.num_labels
+        logits, labels = outputs.logits[0].float(), self.model.config.num_labels
         if logits.shape[1] > labels:  # a softmax, with "no object" last
             logits = softmax_log_odds(logits)[:, :labels]
-        boxes = box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy") * self._extent(resize, x)
-        return Candidates(boxes, named_columns(logits, self.classes))
+        boxes = box_convert(outputs.pred_boxes[0].float(), "cxcywh", "xyxy")
+        return Candidates(boxes * self._extent(resize, x), named_columns(logits, self.classes))
 
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
@@ -87,6 +97,28 @@ class Detr(Detector):
         boxes = box_convert(x.new_tensor(objects.boxes) / self._extent(resize, x), "xyxy", "cxcywh")
         target = {"class_labels": torch.tensor(objects.labels, device=x.device), "boxes": boxes}
         return self._run(x, resize, labels=[target]).loss
+
+    def for_attack(
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+    ) -> Detector:
+        twin = _InBfloat16(self, self) if self.bfloat16 else self
+        return twin._on_windows(clean, region) if windowed else twin
+
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
+        return self._on_windows(clean, region) if self.gradient_path == "windowed" else None
+
+    @torch.no_grad()
+    def _on_windows(self, clean: Tensor, region: Box) -> "Detr":
+        """With its convolutional backbone, if it has one, recorded on `clean`."""
+        modules = self.model.named_modules()
+        parts = [f"{name}.model" for name, each in modules if _wraps_a_backbone(each)]
+        if len(parts) != 1 or self.architecture.adds_hooks:
+            return self
+        twin, resize = copy.copy(self), self._resize(clean)
+        twin.model = on_windows(self.model, parts[0], resize.reach(region))
+        twin._run(clean, resize)
+        twin.gradient_path = twin.model.get_submodule(parts[0]).path
+        return twin
 
     def _resize(self, x: Tensor) -> Resize:
         scaled = canvas = size_of(x)
@@ -118,15 +150,35 @@ class Detr(Detector):
         return model(resize.pad(x, 0), **inputs)
 
 
-class _ModelSettings(Settings):
+class _InBfloat16(Detr):
+    """Detects as `exact` does, and takes its candidates from `rough` in reduced precision."""
+
+    def __init__(self, exact: Detr, rough: Detr) -> None:
+        vars(self).update(vars(exact))
+        self._exact, self._rough = exact, rough
+
+    def candidates(self, x: Tensor) -> Candidates:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self._rough.candidates(x)
+
+    def _on_windows(self, clean: Tensor, region: Box) -> Detr:
+        with torch.autocast(clean.device.type, torch.bfloat16):
+            rough = self._rough._on_windows(clean, region)
+        return _InBfloat16(self._exact._on_windows(clean, region), rough)
+
+
+class _Options(Settings):
     resize: bool = True
+    bfloat16: bool = False
+
+
+class _ModelSettings(_Options):
     processor: Any = None
 
 
-class _HubSettings(Settings):
+class _HubSettings(_Options):
     model: str = "facebook/detr-resnet-50"
     revision: str = "main"
-    resize: bool = True
 
 
 def is_huggingface(model: object) -> bool:
@@ -139,7 +191,7 @@ def adapt_huggingface(model: Any, classes: Names | None = None, **settings: Any)
 
     processor: its image processor. By default, the one from where the model was loaded, or else
         the usual one for its architecture.
-    resize: false keeps the frames' own size.
+    resize, bfloat16: as for `Detr`.
     """
     chosen = parse(_ModelSettings, settings, "detector")
     usual, processor = _architecture(model.config).processor, chosen.processor
@@ -148,18 +200,19 @@ def adapt_huggingface(model: Any, classes: Names | None = None, **settings: Any)
     if processor is None and model.name_or_path:
         with blaming("detector: give its `processor`"):
             processor = _from_hub("AutoImageProcessor", model.name_or_path)
-    return Detr(model, processor or getattr(_transformers(), usual)(), classes, chosen.resize)
+    processor = processor or getattr(_transformers(), usual)()
+    return Detr(model, processor, classes, chosen.resize, chosen.bfloat16)
 
 
 def load_huggingface(weights: Path | None, classes: Names | None, **settings: Any) -> Detector:
-    """model: a name on the hub, or a folder. resize: false keeps the frames' own size."""
+    """model: a name on the hub, or a folder. resize, bfloat16: as for `Detr`."""
     chosen = parse(_HubSettings, settings, "detector")
     if weights:
         raise InputError("weights_file: must be null; `model_kwargs.model` may name a folder")
     with blaming("detector"):
         model: nn.Module = _from_hub("AutoModelForObjectDetection", chosen.model, chosen.revision)
         processor = _from_hub("AutoImageProcessor", chosen.model, chosen.revision)
-    return Detr(model, processor, classes, chosen.resize)
+    return Detr(model, processor, classes, chosen.resize, chosen.bfloat16)
 
 
 def hub_classes(model: str) -> list[str]:
@@ -170,6 +223,24 @@ def hub_classes(model: str) -> list[str]:
 
 def _architecture(config: Any) -> _Architecture:
     return _ARCHITECTURES.get(config.model_type, _ARCHITECTURES["detr"])
+
+
+def _wraps_a_backbone(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("ConvEncoder") and hasattr(module, "model")
+
+
+def _with_frozen_norms(model: nn.Module) -> nn.Module:
+    """With its batch norms as plain arithmetic.
+
+    On a CPU, torch 2.14's own gives a wrong gradient if its output is flattened and transposed,
+    as in RT-DETR and D-FINE.
+    """
+    for name, part in list(model.named_modules()):
+        if type(part) is nn.BatchNorm2d and part.affine and part.track_running_stats:
+            frozen = FrozenBatchNorm2d(part.num_features, part.eps).to(part.weight.device).eval()
+            frozen.load_state_dict(part.state_dict())
+            model.set_submodule(name, frozen)
+    return model
 
 
 def _without_hooks(model: nn.Module) -> nn.Module:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,6 +18,8 @@ from armory_clamp.frame import Detections, Objects
 from armory_clamp.models.detector import Candidates, Detector, log_odds, softmax_log_odds
 from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
 from armory_clamp.models.families.resizing import Resize, size_of
+from armory_clamp.models.windowed.network import WindowedNetwork, on_windows
+from armory_clamp.models.windowed.window import Box
 
 MODELS = (RetinaNet, FCOS, SSD)
 _LOSSES = ("classification", "bbox_regression", "bbox_ctrness")  # the last is FCOS's alone
@@ -86,6 +89,24 @@ class OneStage(Detector):
         boxes, labels = x.new_tensor(objects.boxes), torch.tensor(objects.labels, device=x.device)
         losses = model(x, [{"boxes": boxes, "labels": labels}])
         return torch.stack([losses[name] for name in losses if name in self.attack_losses]).sum()
+
+    def for_attack(
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+    ) -> Detector:
+        if not windowed:
+            return self
+        images, _ = self.model.transform(clean)
+        reach = Resize.stretch(size_of(clean), images.image_sizes[0]).reach(region)
+        twin = copy.copy(self)
+        twin.model = on_windows(self.model, "backbone", reach)
+        with torch.no_grad():
+            twin.model.backbone(images.tensors)
+        twin.gradient_path = twin.model.backbone.path
+        return twin
+
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
+        is_recorded = isinstance(self.model.backbone, WindowedNetwork)
+        return self.for_attack(clean, region, rng) if is_recorded else None
 
 
 class _FixedAnchors(nn.Module):

@@ -1,6 +1,5 @@
 """A detector behind the resizing and normalising that its wrapper did for it."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -53,7 +52,7 @@ class Preprocessed(Detector):
         self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
     ) -> Detector:
         if self.size:
-            region = _stretched(region, self._resize(clean))
+            region = self._resize(clean).reach(region).intersection(Box(0, 0, *self.size))
         inner = self.inner.for_attack(self._prepared(clean), region, rng, windowed)
         return Preprocessed(inner, self.size, self.normalisation)
 
@@ -69,12 +68,3 @@ class Preprocessed(Detector):
 
     def _in_frame(self, found: Candidates, x: Tensor) -> Candidates:
         return found.transformed(self._resize(x).to_frame(x.new_ones(4)), x.new_zeros(4))
-
-
-def _stretched(region: Box, resize: Resize) -> Box:
-    """The pixels of the stretched frame that draw on `region`."""
-    wider = region.grown(1)
-    down, across = (new / old for new, old in zip(resize.scaled, resize.frame, strict=True))
-    top, left = max(0, int(wider.top * down)), max(0, int(wider.left * across))
-    bottom, right = math.ceil(wider.bottom * down), math.ceil(wider.right * across)
-    return Box(top, left, min(bottom, resize.scaled[0]), min(right, resize.scaled[1]))

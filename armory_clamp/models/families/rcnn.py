@@ -1,5 +1,6 @@
 """torchvision's Faster, Mask and Keypoint R-CNN."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
@@ -167,6 +168,20 @@ class _AttackedRCNN(RCNN):
         if windowed:
             self._record(clean)
 
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
+        if not (self._windows and torch.equal(self._windows.clean, self._checked(clean))):
+            return None
+        twin = copy.copy(self)
+        vars(twin).pop("_training_model", None)  # it samples from the old generator
+        twin._region, twin._rng, twin._anchors = region, rng, {}
+        twin._windows, twin._loss = self._windows.forked(), None
+        return twin
+
+    def candidates(self, x: Tensor) -> Candidates:
+        if self._windows:
+            self.gradient_path = "dense (the objective reads every candidate)"
+        return super().candidates(x)
+
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
         if self._windows and self._follows(x) and (found := self._windows.detect(x)):
@@ -220,7 +235,7 @@ class _AttackedRCNN(RCNN):
         return self._windows is not None
 
     def _give_up(self, reason: NotWindowable) -> None:
-        self._windows, self.gradient_path = None, f"dense (the model cannot be windowed: {reason})"
+        self._windows, self.gradient_path = None, reason.path
 
 
 class _DenseStages:

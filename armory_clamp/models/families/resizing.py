@@ -6,6 +6,8 @@ from typing import Self
 from torch import Tensor
 from torch.nn import functional
 
+from armory_clamp.models.windowed.window import Box
+
 Size = tuple[int, int]  # height and width
 
 
@@ -50,6 +52,13 @@ class Resize:
     def to_canvas(self, boxes: Tensor) -> Tensor:
         """The inverse of `to_frame`."""
         return boxes / self._frame_pixels(boxes) + xyxy(self.corner, boxes)
+
+    def reach(self, box: Box) -> Box:
+        """The pixels of the canvas that those in `box` of the frame can influence."""
+        margin = 0 if self.scaled == self.frame else 3  # for the widest filter, on either side
+        zoom = [scaled / length for scaled, length in zip(self.scaled, self.frame, strict=True)]
+        edges = zip(box.grown(margin), zoom * 2, self.corner * 2, strict=True)
+        return Box(*(round(edge * factor) + start for edge, factor, start in edges)).grown(margin)
 
     def _frame_pixels(self, like: Tensor) -> Tensor:
         return xyxy(self.frame, like) / xyxy(self.scaled, like)

@@ -1,5 +1,6 @@
 """torchvision's Faster R-CNN on frames near a recorded one, computed on windows."""
 
+import copy
 from collections import deque
 from functools import reduce
 
@@ -16,16 +17,10 @@ from armory_clamp.models.compact import NativeSize
 from armory_clamp.models.windowed.features import FeatureMap
 from armory_clamp.models.windowed.proposals import propose
 from armory_clamp.models.windowed.rules import NotWindowable
-from armory_clamp.models.windowed.tape import Tape
+from armory_clamp.models.windowed.tape import MAX_SHARE, TIE_MARGIN, Tape
 from armory_clamp.models.windowed.window import Box, Window
 
-_MAX_SHARE = 0.5  # past this share of the frame, recording anew is cheaper
 _RGB = 3
-# Recomputed and clean values round differently. With this margin, the max pooling of a ResNet's
-# stem never compares the two where the gradient matters, and so breaks ties as the model does.
-_TIE_MARGIN = 4
-
-
 _REMEMBERED_READS = 16
 
 Reads = list[Box | None]  # the part of each of the tape's outputs that is needed
@@ -48,6 +43,12 @@ class WindowedRCNN:
         self.maps = self.tape.clean_outputs[: len(self.names)]
         self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
         self.recent_reads: deque[Reads] = deque(maxlen=_REMEMBERED_READS)
+
+    def forked(self) -> "WindowedRCNN":
+        """The same recording, for an attack that reads other places."""
+        twin = copy.copy(self)
+        twin.recent_reads = deque(maxlen=_REMEMBERED_READS)
+        return twin
 
     def replay(self, x: Tensor, wanted: Box) -> "Replay | None":
         """The model on `x`, with a gradient that is exact within `wanted`.
@@ -80,10 +81,10 @@ class WindowedRCNN:
         image = x if self._normalises_only else transform(x)[0].tensors
         clean = self.clean if self._normalises_only else self.images.tensors
         changed = Box.around_differences(image.detach(), clean)
-        if changed and changed.area > _MAX_SHARE * image[0, 0].numel():
+        if changed and changed.area > MAX_SHARE * image[0, 0].numel():
             return None
         if wanted.area:
-            box = self._resized(wanted, x).grown(_TIE_MARGIN).union(changed)
+            box = self._resized(wanted, x).grown(TIE_MARGIN).union(changed)
         else:
             box = changed or Box(0, 0, 1, 1)
         box = box.intersection(Box.whole(image))

@@ -22,6 +22,11 @@ _MARK = "_armory_clamp_layer"
 class NotWindowable(Exception):
     """The model does something that windows cannot follow exactly. The message says what."""
 
+    @property
+    def path(self) -> str:
+        """As a detector's `gradient_path`."""
+        return f"dense (the model cannot be windowed: {self})"
+
 
 def mark(tensor: Tensor, layer: Layer) -> None:
     setattr(tensor, _MARK, (layer, tensor._version))

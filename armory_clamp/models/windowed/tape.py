@@ -12,6 +12,11 @@ from armory_clamp.models.windowed.layers import Layer, Operand, Pointwise, Stack
 from armory_clamp.models.windowed.rules import RULES, NotWindowable, layer_of, mark
 from armory_clamp.models.windowed.window import Box, Window
 
+MAX_SHARE = 0.5  # past this share of the frame, recording anew is cheaper
+# Recomputed and clean values round differently. With this margin, the max pooling of a ResNet's
+# stem never compares the two where the gradient matters, and so breaks ties as the model does.
+TIE_MARGIN = 4
+
 # These tell of a tensor's shape and type, not of its values. `get` reads an attribute.
 _METADATA = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
 

@@ -43,6 +43,7 @@ class Winograd:
     def suits(x: Tensor, weight: Tensor, kernel: Kernel, groups: int) -> bool:
         return (
             x.device.type == "cpu"
+            and not torch.is_autocast_enabled("cpu")  # its transforms magnify rounding
             and (kernel.size, kernel.stride, kernel.dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
             and min(weight.shape[:2]) >= _MIN_CHANNELS
             and x[0, 0].numel() >= _MIN_PIXELS
