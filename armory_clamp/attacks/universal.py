@@ -99,6 +99,10 @@ class UniversalPatch(PatchAttack):
             self.fit(x, y, y_patch_metadata)
         return super().generate_with_traces(x, y, y_patch_metadata)
 
+    @property
+    def _takes_steps(self) -> bool:
+        return False
+
     def _patch(
         self,
         name: str,

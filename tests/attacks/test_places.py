@@ -219,6 +219,15 @@ def test_a_collage_of_the_fitting_frames_objects_fools_the_detector_without_a_gr
     assert collage.hallucinations_per_image >= noise.hallucinations_per_image + 1
 
 
+def test_a_universal_patch_is_moved_to_its_best_place_unchanged(streets, tmp_path):
+    attacks = {"one": {"like": "universal", "kwargs": {"frames": 1}}}
+    settings = {"threats": [{"search": True, "size": SIDE}], "fit_on": streets[2:3]}
+    quick_audit(streets[:2], None, attacks, records=tmp_path, **settings)
+    first, second = (each for each in stored_records(tmp_path).values() if each["place"])
+    assert first["place"] != second["place"]
+    assert first["trace"] == second["trace"]
+
+
 def test_settings_that_cannot_be_raced_or_searched_are_refused(streets):
     with pytest.raises(InputError, match="entrants"):
         RacingPatch(entrants=[{"objectve": "hide"}])
