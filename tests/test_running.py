@@ -1,6 +1,7 @@
 """`armory-clamp audit`, `armory-clamp run` and `audit()`, as a person at a terminal meets them."""
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -163,6 +164,12 @@ def test_a_folder_of_other_files_is_not_written_over(run, write_study, tmp_path)
     assert "is not ours" in run("run study.json -o out")
     assert "is a file" in run("run study.json -o study.json")
     assert (tmp_path / "out/results.json").read_text() == "{}"
+
+
+def test_what_was_found_in_the_data_is_said_once(run, write_study, monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [])  # as in a process of its own
+    assert run(f"init data {QUICK} --frames 1 --no-precheck") == 0
+    assert capsys.readouterr().err.count("reading depth as") == 1
 
 
 def test_check_finds_a_runs_results_beside_other_files(run, write_study):

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from armory_clamp._support.errors import InputError
-from armory_clamp._support.settings import unknown_setting
+from armory_clamp._support.errors import InputError, unknown_setting
 
 
 def find(module_name: str, name: str, section: str) -> Any:

@@ -1,13 +1,12 @@
 """Validated, frozen settings whose faults read as one line."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from armory_clamp._support.errors import InputError
+from armory_clamp._support.errors import InputError, unknown_setting
 from armory_clamp._support.files import read_json
 
 T = TypeVar("T")
@@ -30,11 +29,6 @@ def parse(kind: type[T], values: Any, source: object, also_known: Iterable[str] 
 
 def parse_file(kind: type[T], path: Path) -> T:
     return parse(kind, read_json(path), path)
-
-
-def unknown_setting(key: str, known: Iterable[str], noun: str = "setting") -> str:
-    close = get_close_matches(key, list(known), n=1)
-    return f"unknown {noun} {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
 
 
 def _first_fault(error: ValidationError, known: list[str]) -> str:

@@ -34,8 +34,16 @@ for _command in (
 class _OneLine(logging.Handler):
     """Finds standard error anew each time, so that lines go above a progress bar."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._about_data: set[str] = set()  # said once, though a command opens it several times
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(f"{record.levelname}: {record.getMessage()}"), file=sys.stderr)
+        line = printable(f"{record.levelname}: {record.getMessage()}")
+        if line not in self._about_data:
+            print(line, file=sys.stderr)
+        if record.name.startswith("armory_clamp.datasets"):
+            self._about_data.add(line)
 
 
 def main() -> None:

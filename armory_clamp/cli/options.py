@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import quick_imports
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -43,8 +44,6 @@ def with_options(
 
     @wraps(command)
     def run(**given: Any) -> None:
-        from armory_clamp._support.imports import quick_imports
-
         with quick_imports():
             gathered = gather({name: given.pop(name) for name in added})
         command(**given, **{parameter: gathered})

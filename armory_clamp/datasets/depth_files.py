@@ -2,7 +2,6 @@
 
 import logging
 from functools import cache, cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -28,6 +27,7 @@ class DepthFiles:
         self._settings, self._layouts_scale = settings, labels.depth_scale
         self._root = labels.root
         self.files = _find(labels, settings.depth_folder) if is_wanted else []
+        self._announced: set[str] = set()
 
     def read(self, index: int, focal: float | None) -> Depth:
         path = self._root / self.files[index]
@@ -61,9 +61,9 @@ class DepthFiles:
                     "this is a picture of depth, such as a colour map or a JPEG, without exact "
                     f"distances; save those, or else pass {option('depth_encoding', 'packed')}"
                 )
-            _announce(self._root, f"reading depth as CARLA's {depth.encoding!r} encoding")
+            self._announce(f"reading depth as CARLA's {depth.encoding!r} encoding")
         if depth.encoding == "packed" and is_swapped(values):
-            _announce(self._root, "the packed depth has its low byte in blue, so reading it as BGR")
+            self._announce("the packed depth has its low byte in blue, so reading it as BGR")
             return Depth(np.ascontiguousarray(values[..., ::-1]), "packed")
         return depth
 
@@ -82,11 +82,10 @@ class DepthFiles:
             return "read as CARLA's log depth, the ground comes nearer towards the horizon"
         return "read as CARLA's log depth, the ground is no plane"
 
-
-@cache
-def _announce(root: Path, news: str) -> None:
-    """Once, though a command may open a folder several times."""
-    log.info("%s: %s", root, news)
+    def _announce(self, news: str) -> None:
+        if news not in self._announced:
+            self._announced.add(news)
+            log.info("%s: %s", self._root, news)
 
 
 def _find(labels: Labels, given: str | None) -> list[str]:

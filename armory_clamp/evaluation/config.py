@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from armory_clamp._support.errors import InputError
+from armory_clamp._support.errors import InputError, unknown_setting
 from armory_clamp._support.imports import blaming
-from armory_clamp._support.settings import parse, unknown_setting
+from armory_clamp._support.settings import parse
 from armory_clamp.evaluation.plan import Plan, by_name
 
 Config = dict[str, Any]

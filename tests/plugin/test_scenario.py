@@ -80,6 +80,14 @@ def test_shortened_runs_say_so(config, evaluate, flags, frames, flag):
     assert ("adversarial" in own["metrics"]) == (flag != "--skip-attack")
 
 
+def test_classes_select_frames_and_a_defense_is_fitted_on_a_folder(folder_config, evaluate):
+    folder_config["defense"]["kwargs"] = {"preset": "paper", "fit_on": ["data/train"]}
+    folder_config["dataset"]["class_ids"] = [1, 2]  # what `--classes` sets
+    own = evaluate(folder_config, skip_attack=True)["armory_clamp"]
+    assert (own["frames"], own["shortened_by"]) == (1, ["--classes", "--skip-attack"])
+    assert set(own["pixels_changed"]["benign"]) == {"dct", "hsv", "color", "all"}
+
+
 def test_null_sections_work_under_check(config, evaluate):
     results = evaluate(config | {"attack": None, "defense": None, "metric": None}, check_run=True)
     assert list(results["armory_clamp"]["metrics"]) == ["benign"]

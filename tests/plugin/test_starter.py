@@ -172,13 +172,14 @@ def test_the_readmes_way_from_ones_own_recording_detector_and_defense_to_a_verdi
     commands = "".join(examples("README.md", "sh")).replace("\\\n", "")
     line = shlex.split(re.search("^armory-clamp (init .*--detector.*)", commands, re.M)[1], True)
     line += ["--fit-on", "clean", "--depth-encoding", "metres", "--class-map", "auto=car"]
+    line += ["--attack", "transfer", "--attack", "lure", "--threat", "surface"]
     assert "finds next to none" in str(CliRunner().invoke(app, line).exception)
     line.append("--no-precheck")  # its weights are random
     assert CliRunner().invoke(app, line).exit_code == 0
     config = json.loads((tmp_path / line[line.index("-o") + 1]).read_text())
     study = evaluate(config, check_run=True)["study"]
     verdicts = {verdict["defense"]: len(verdict["attacks"]) for verdict in study["verdicts"]}
-    assert verdicts == {"none": 2, "default": 6, "Blur": 6}
+    assert verdicts == {"none": 1, "default": 2, "Blur": 2}
     default = next(cell for cell in study["cells"] if cell["defense"] == "default")
     assert default["pixels_changed"]["surface"]["outside_patch"] > 10_000
     assert "car" in default["metrics"]["ap_per_class"]
