@@ -14,6 +14,7 @@ BENCHMARKS = [
     "scale",
     "steps",
     "damage",
+    "against_art",
     "detector",
     "clean_cost",
     "coco128",

@@ -13,7 +13,7 @@ from art.attacks import evasion
 from art.estimators.object_detection import PyTorchObjectDetector
 
 from armory_clamp._support.seeds import seeded
-from armory_clamp.attacks import ComposedPatch
+from armory_clamp.attacks import RacingPatch
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.datasets.selection import load_data
 from armory_clamp.frame import Frame, Objects
@@ -25,6 +25,7 @@ from armory_clamp.models.relabelled import RelabelledDetector
 from benchmarks import NO_DATA, real_data, train_detectors
 
 SIDE = 100
+_RACE_COST = 1.6  # gradients that all entrants take together, for each of the winner's
 SCORED_ON = {
     "yolo-fastest-1.1": "carla-rgbd/eval",
     "retinanet": "carla-rgb/eval",
@@ -68,7 +69,7 @@ class Trial:
 
 def ours(trial: Trial) -> np.ndarray:
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (SIDE - 1) + trial.corner
-    attack = ComposedPatch(trial.detector, max_iter=trial.steps)
+    attack = RacingPatch(trial.detector, max_iter=int(trial.steps / _RACE_COST))
     x = trial.x.transpose(0, 2, 3, 1)
     return attack.generate(x, trial.labels(False), [{"gs_coords": square}]).transpose(0, 3, 1, 2)
 

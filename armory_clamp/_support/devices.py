@@ -39,7 +39,11 @@ def private_copy(value: Value, device: torch.device | None = None) -> Value:
             replacements[id(part)] = part.detach().to(device, copy=True)
         elif isinstance(part, torch.device) and device:
             replacements[id(part)] = device
-    twin = copy.deepcopy(value, replacements)
+    try:
+        twin = copy.deepcopy(value, dict(replacements))
+    except TypeError:  # locks, open files and the like are shared
+        shared = {id(part): part for part in _parts(value, set()) if not _can_be_copied(part)}
+        twin = copy.deepcopy(value, replacements | shared)
     for part in _parts(twin, set()):
         if isinstance(part, torch.jit.ScriptModule):  # it copies its own weights
             part.to(device)
@@ -50,15 +54,22 @@ def private_copy(value: Value, device: torch.device | None = None) -> Value:
     return twin
 
 
+def _can_be_copied(part: Any) -> bool:
+    try:
+        return hasattr(part, "__deepcopy__") or bool(part.__reduce_ex__(4))
+    except TypeError:
+        return False
+
+
 def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
     """`value` and all that it holds in attributes and containers."""
-    if id(value) in seen or isinstance(value, type | types.ModuleType | types.FunctionType):
+    if id(value) in seen or isinstance(value, type | types.FunctionType):
         return
     seen.add(id(value))
     yield value
     if isinstance(value, torch.jit.ScriptModule):
         yield from value.parameters()
-    elif not isinstance(value, Tensor):
+    elif not isinstance(value, Tensor | types.ModuleType):
         held = list(getattr(value, "__dict__", {}).values())
         if isinstance(value, dict | list | tuple):
             held += value.values() if isinstance(value, dict) else value
