@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from armory_clamp.datasets import FrameFolder
+from armory_clamp.datasets import FolderSettings, FrameFolder
 from benchmarks.make_carla_rgbd import make
 
 
@@ -30,7 +30,7 @@ def test_a_replica_of_the_source_gives_the_described_folders(tmp_path):
 
     make(tmp_path / "clone", tmp_path / "out")
     assert FrameFolder(tmp_path / "out/calibration").names() == ["b_left", "b_right"]
-    frames = FrameFolder(tmp_path / "out/eval")
+    frames = FrameFolder(tmp_path / "out/eval", FolderSettings(depth_encoding="log"))
     assert frames.names() == [f"{name}_{side}" for name in "ace" for side in ("left", "right")]
     left, right = frames[2], frames[3]
     np.testing.assert_allclose(left.rgb[0, 0], (200, 80, 0), atol=2)

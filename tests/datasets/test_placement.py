@@ -39,6 +39,7 @@ def test_the_site_is_beside_the_object_on_its_smooth_side():
 
 
 def test_a_crowded_frame_still_gets_a_site_behind_its_objects(caplog):
+    caplog.set_level("DEBUG", "armory_clamp")
     site = choose_site(replace(BLANK, objects=Objects.of([60, 0, 400, 300], [2])))
     assert site.footprint()[:, :60].any()
     assert not site.footprint()[:, 60:].any()
