@@ -30,7 +30,7 @@ from armory_clamp.constraints.pipeline import ALL, Replacement, changed_pixels, 
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.defenses.base import Defense
 from armory_clamp.defenses.evasion import over_thresholds
-from armory_clamp.defenses.view import View
+from armory_clamp.defenses.view import View, channels_last
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.frame import Detections, Frame
 
@@ -53,7 +53,7 @@ class _Bpda(torch.autograd.Function):
     def forward(
         context: Any, x: Tensor, defense: "DistributionClamp", depth: Depth | None
     ) -> Tensor:
-        defended, replacements = defense.explain(_channels_last(x), depth)
+        defended, replacements = defense.explain(channels_last(x), depth)
         context.replaced, context.how = replacements, defense.options.backward
         return torch.from_numpy(defended).permute(0, 3, 1, 2).to(x.device)
 
@@ -62,7 +62,7 @@ class _Bpda(torch.autograd.Function):
         smoothed = any(each.field for frame in context.replaced for each in frame)
         if context.how == "identity" or (context.how == "exact" and not smoothed):
             return gradients[0], None, None
-        frames = _channels_last(gradients[0]).copy()
+        frames = channels_last(gradients[0]).copy()
         for gradient, replacements in zip(frames, context.replaced, strict=True):
             if context.how == "exact":
                 pull_back(replacements, gradient)
@@ -148,11 +148,11 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
         return over_thresholds(self.constraints, region)
 
     def certified_mask(self, view: View) -> np.ndarray | None:
-        masks = self.certified(_channels_last(view.rgb), self._depth(view))
+        masks = self.certified(channels_last(view.rgb), self._depth(view))
         return None if masks is None else masks[0]
 
     def changes(self, view: View) -> dict[str, np.ndarray]:
-        (replaced,) = self.explain(_channels_last(view.rgb), self._depth(view))[1]
+        (replaced,) = self.explain(channels_last(view.rgb), self._depth(view))[1]
         groups = {
             one.kind: [each for each in replaced if each.kind == one.kind] for one in replaced
         }
@@ -224,7 +224,3 @@ class ColorAnomalyConstraint(_OneConstraint):
 
 def _channels_first(x: np.ndarray) -> bool:
     return np.ndim(x) == 4 and np.shape(x)[3] not in (3, 6) and np.shape(x)[1] in (3, 6)
-
-
-def _channels_last(x: Tensor) -> np.ndarray:
-    return x.detach().permute(0, 2, 3, 1).cpu().numpy()

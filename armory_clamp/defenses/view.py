@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -84,7 +85,9 @@ class View:
         """Its `metres()` are HxW distances. None if the frame has no depth."""
         if self.known_depth or self.depth_channels is None:
             return self.known_depth
-        return Depth.of(to_levels(self.depth_channels.nan_to_num(1)))  # a hole is the far plane
+        values = np.maximum(channels_last(self.depth_channels)[0], 0, dtype=np.float32, order="C")
+        cv2.patchNaNs(values, 1)  # a hole is the far plane
+        return Depth.of(cv2.convertScaleAbs(values, alpha=255))
 
     def without_depth(self) -> "View":
         return View(self.rgb)
@@ -114,6 +117,15 @@ class View:
 def to_tensor(levels: np.ndarray, device: torch.device | None = None) -> Tensor:
     """HxWxC uint8 as 1xCxHxW float32 in 0-1."""
     return torch.from_numpy(levels[None] / np.float32(255)).permute(0, 3, 1, 2).to(device)
+
+
+def channels_last(x: Tensor) -> np.ndarray:
+    """NxCxHxW as an NxHxWxC array, which may share its memory."""
+    array = x.detach().permute(0, 2, 3, 1).cpu().numpy()
+    if array.strides[3] != array.itemsize:
+        return array
+    # Three channels of six are gathered several times faster as whole pixels.
+    return np.ascontiguousarray(array.view(f"V{array.itemsize * array.shape[3]}")).view(array.dtype)
 
 
 def to_levels(x: Tensor) -> np.ndarray:
