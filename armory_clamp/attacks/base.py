@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol, Self
 
 import numpy as np
@@ -43,7 +44,7 @@ class Staged:
     frame: Frame
     detector: Defended
 
-    @property
+    @cached_property
     def is_on_an_object(self) -> bool:
         """Whether the patch would cover part of one."""
         site = self.frame.site

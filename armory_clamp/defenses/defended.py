@@ -91,12 +91,6 @@ class Defended(Detector):
             view = _unmoved(straight_through(view, shown) if identity else shown)
         return replace(view, transform=transform)
 
-    def filter_boxes(self, found: Detections, view: View) -> Detections:
-        """What the box steps alone keep of `found`."""
-        for defense in reversed(self.defenses):
-            found = defense.boxes(found, _given(defense, view))
-        return found
-
     def alarm(self, view: View, found: Detections) -> Tensor | None:
         """The highest score of its alarms, or None if it has none."""
         scores = (defense.alarm(_given(defense, view), found) for defense in self.defenses)

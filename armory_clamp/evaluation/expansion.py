@@ -26,10 +26,11 @@ def expanded_attacks(plan: Plan, has_depth: bool = True) -> dict[str, AttackEntr
         for name, own in entries.items()
         for entry in own
     ]
+    by_title = dict(titled)
     for title, entry in titled:
-        if dict(titled)[title] != entry:
+        if by_title[title] != entry:
             raise InputError(f"attacks: two are named {title!r}; list each threat model once")
-    return dict(titled)
+    return by_title
 
 
 def widest_threat(plan: Plan, threat: Threat) -> Threat | None:
