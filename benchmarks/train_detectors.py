@@ -83,8 +83,8 @@ def _yolo_loss(model: Any, images: Tensor, truths: list[Objects]) -> Tensor:
 
 # The builder, the loss, the crops in a batch and the learning rate.
 _RECIPES: dict[str, tuple[Callable[[], nn.Module], Callable[..., Tensor], int, float]] = {
-    "retinanet": (retinanet, _retinanet_loss, 16, 1e-3),
-    "yolo": (yolo, _yolo_loss, 48, 3e-3),
+    "retinanet": (retinanet, _retinanet_loss, 8, 1e-3),
+    "yolo": (yolo, _yolo_loss, 12, 2e-3),
 }
 
 
@@ -108,7 +108,7 @@ def train(name: str, folder: Path, seconds: float, workers: int) -> nn.Module:
     torch.manual_seed(0)
     device, crops = chosen_device("gpu"), _Crops(list(FrameFolder(folder)), count)
     batches = iter(DataLoader(crops, batch_size=None, num_workers=workers))
-    model = build().to(device).train()
+    model = build().to(device, memory_format=torch.channels_last).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trained, weight_decay=0.05, fused=True)
     start = time.monotonic()
@@ -117,7 +117,8 @@ def train(name: str, folder: Path, seconds: float, workers: int) -> nn.Module:
             break
         share = min((step + 1) / 100, (1 + np.cos(np.pi * done)) / 2)
         optimiser.param_groups[0]["lr"] = learning_rate * float(share)
-        loss = loss_of(model, levels.to(device).permute(0, 3, 1, 2) / 255, truths)
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = loss_of(model, levels.to(device).permute(0, 3, 1, 2) / 255, truths)
         optimiser.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(trained, 10.0)
