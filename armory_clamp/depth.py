@@ -18,6 +18,9 @@ HOW_TO_SCALE = (
 )
 FAR_METRES = 1000.0
 _LOG_RANGE = 5.70378
+LEVELS_PER_E_FOLD = 255 / _LOG_RANGE
+_FOCALS = 500, 1300  # in pixels: the range that the depth model is trained on
+_MOST_PIXELS = 2_500_000  # after enlarging a frame into that range
 _PACKED_METRES = np.array([1, 256, 65536], np.float32) * np.float32(FAR_METRES / (2**24 - 1))
 
 
@@ -25,6 +28,11 @@ def metres_to_log(metres: np.ndarray) -> np.ndarray:
     """Log depth in 0-1. Holes (0 or NaN) read as the far plane."""
     known = np.where(metres > 0, metres, np.float32(FAR_METRES))
     return np.clip(1 + np.log(known / FAR_METRES) / _LOG_RANGE, 0, 1)
+
+
+def log_to_metres(levels: np.ndarray) -> np.ndarray:
+    """Distances from log depth in 0-255."""
+    return FAR_METRES * np.exp((levels / np.float32(255) - 1) * _LOG_RANGE)
 
 
 def known(levels: np.ndarray) -> np.ndarray:
@@ -86,6 +94,13 @@ class Depth:
             encoding = recognise(values) if values.ndim == 3 else "log"
         return cls(values, encoding, focal)
 
+    @classmethod
+    def of_channels(cls, channels: np.ndarray) -> Self:
+        """From HxWx3 floats in 0-1, as detectors take it."""
+        values = np.maximum(channels, 0, dtype=np.float32, order="C")
+        cv2.patchNaNs(values, 1)  # a hole is the far plane
+        return cls.of(cv2.convertScaleAbs(values, alpha=255))
+
     def measured(self) -> np.ndarray:
         """HxW bool: false for holes, the sky, and what log depth clips for being too near."""
         if self.encoding == "log":
@@ -95,9 +110,16 @@ class Depth:
     def metres(self) -> np.ndarray:
         """HxW float32 distances along the view axis. They mean something where `measured`."""
         if self.encoding == "log":
-            levels = self.log_grey().astype(np.float32)
-            return FAR_METRES * np.exp((levels / 255 - 1) * _LOG_RANGE)
+            return log_to_metres(self.log_grey())
         return self.values @ _PACKED_METRES if self.encoding == "packed" else self.values
+
+    def log_levels(self) -> np.ndarray:
+        """HxW float32: `log_grey` at full precision. What is nearer than 3.3 m is below 0."""
+        if self.encoding == "log":
+            return self.log_grey().astype(np.float32)
+        metres = self.metres()
+        shares = np.where(metres > 0, metres.clip(0.1, FAR_METRES), FAR_METRES) / FAR_METRES
+        return np.log(shares, dtype=np.float32) * np.float32(LEVELS_PER_E_FOLD) + np.float32(255)
 
     def log_grey(self) -> np.ndarray:
         """HxW uint8 log depth, in which an edge is as strong near as far."""
@@ -164,3 +186,12 @@ class Depth:
         if self.encoding != "packed":
             return Depth(codes.astype(np.uint8), "log", self.focal)
         return Depth(codes.astype("<u4")[..., None].view(np.uint8)[..., :3], "packed", self.focal)
+
+
+def working_size(depth: Depth) -> tuple[int, int]:
+    """The height and width that the depth model sees. An unknown focal length is the width."""
+    height, width = depth.values.shape[:2]
+    focal = depth.focal or max(height, width)
+    scale = float(np.clip(focal, *_FOCALS)) / focal
+    scale = min(scale, 4, max(1, (_MOST_PIXELS / (height * width)) ** 0.5))
+    return max(1, round(height * scale)), max(1, round(width * scale))

@@ -24,6 +24,13 @@ class Objects:
         """From lists or arrays of any number type."""
         return cls(np.array(boxes, np.float32).reshape(-1, 4), np.array(labels, np.int64).ravel())
 
+    def __add__(self, other: "Objects") -> "Objects":
+        return Objects(np.vstack([self.boxes, other.boxes]), np.r_[self.labels, other.labels])
+
+    def where(self, index: Any) -> "Objects":
+        """Those that a mask, a slice or some indices pick."""
+        return Objects(self.boxes[index], self.labels[index])
+
     def relabelled(self, labels: Mapping[int, int]) -> "Objects":
         """The objects whose label is a key of `labels`, under their new label."""
         kept = np.isin(self.labels, list(labels))

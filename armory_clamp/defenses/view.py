@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -85,9 +84,7 @@ class View:
         """Its `metres()` are HxW distances. None if the frame has no depth."""
         if self.known_depth or self.depth_channels is None:
             return self.known_depth
-        values = np.maximum(channels_last(self.depth_channels)[0], 0, dtype=np.float32, order="C")
-        cv2.patchNaNs(values, 1)  # a hole is the far plane
-        return Depth.of(cv2.convertScaleAbs(values, alpha=255))
+        return Depth.of_channels(channels_last(self.depth_channels)[0])
 
     def without_depth(self) -> "View":
         return View(self.rgb)
