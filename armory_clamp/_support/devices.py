@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
+from llvmlite.binding import get_host_cpu_features
 from torch import Tensor, nn
 
 Value = TypeVar("Value")
@@ -17,6 +18,11 @@ def chosen_device(device_type: DeviceType) -> torch.device:
     if device_type == "gpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this CPU has instructions for it. Without them, it is slower than float32."""
+    return bool(get_host_cpu_features().get("avx512bf16"))
 
 
 def device_of(value: Any) -> torch.device:

@@ -14,6 +14,7 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.classes import ClassMap
 from armory_clamp.models.bundled import bundled_detector
+from armory_clamp.models.depth.detector import DepthDetector
 from armory_clamp.models.detector import Detector
 from armory_clamp.models.families import torchvision_models
 from armory_clamp.models.families.art import adapt_estimator, is_estimator
@@ -47,7 +48,7 @@ def load_detector(
     """A Detector with its own frozen copy of a model.
 
     source: one of these.
-        A name: "compact", a torchvision architecture, or a Hugging Face model or folder.
+        A name: "compact", "depth", a torchvision architecture, or a Hugging Face model or folder.
         A file: Ultralytics' `.pt` (a pickle, which runs code) or `.yaml`; Darknet's `.cfg` or
             `.weights`; a `.safetensors` from `armory-clamp train`.
         An object: a model of those libraries, an ART estimator or a Detector.
@@ -166,6 +167,13 @@ def _load_compact(weights: Path | None, classes: Names | None, **settings: Any) 
     return adapt_estimator(bundled_detector(weights, **settings, device_type="cpu"))
 
 
+def _load_depth(weights: Path | None, classes: Names | None, **settings: Any) -> Detector:
+    if classes:
+        raise InputError("classes: the depth model's come with its weights")
+    parse(Settings, settings, "detector", _Shared.model_fields)
+    return DepthDetector.load(weights)
+
+
 def _path(file: str | Path | None) -> Path | None:
     return Path(file).expanduser() if file else None
 
@@ -175,6 +183,7 @@ _LIBRARIES = ((is_huggingface, adapt_huggingface), (is_ultralytics, adapt_ultral
 
 DETECTORS: dict[str, Callable[..., Detector]] = {
     "compact_detector": partial(_from_files, _load_compact),
+    "depth_detector": partial(_from_files, _load_depth),
     "torchvision_detector": partial(_from_files, load_torchvision),
     "huggingface_detector": partial(_from_files, load_huggingface),
     "ultralytics_detector": partial(_from_files, load_ultralytics),

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
-from torchvision.ops import box_iou
+from torchvision.ops import box_iou, nms
 
 from armory_clamp.classes import Classes
 from armory_clamp.frame import Objects
@@ -18,6 +18,7 @@ from armory_clamp.models.detector import Candidates, Detector
 _CERTAINTY, _ABSENCE, _OBJECTNESS = 8.0, 6.0, 2.0
 _BOX_WEIGHTS = (10.0, 10.0, 5.0, 5.0)  # of a box's centre and size, as in Faster R-CNN's head
 _ON_THE_OBJECT = 0.3  # the IoU from which a candidate may come to report an object
+_SURELY_FALSE, _APART = 0.35, 0.4  # IoU with any object, and between two false boxes
 _DENSE = 1000  # more candidates than this come from a grid
 CANDIDATES_PER_OBJECT = 6
 
@@ -40,6 +41,26 @@ def fabrication_loss(
     )
     logits = found.logits[rows, columns[chosen]]
     return _reporting_costs(found[rows], boxes[chosen], logits, strictness).mean()
+
+
+def flooding_loss(
+    found: Candidates, square: Tensor, objects: Tensor, count: int, sure: float
+) -> Tensor:
+    """How far each class is from `count` false boxes with logits over `sure`, of any size or place.
+
+    They are the likeliest that touch the box `square` and miss the Nx4 `objects`.
+    """
+    with torch.no_grad():
+        overlaps = box_iou(found.boxes, torch.cat([square[None], objects]))
+        is_false = (overlaps[:, 0] > 0) & (overlaps[:, 1:] < _SURELY_FALSE).all(dim=1)
+    found, loss = found[is_false], found.logits.new_zeros(())
+    for logits in found.logits.T:
+        best = logits.argsort(descending=True)[: 30 * count + 100]
+        apart = best[nms(found.boxes[best].detach(), logits[best].detach(), _APART)[:count]]
+        # As in AP, each further false box of a class costs less.
+        worth = torch.arange(1, len(apart) + 1, device=logits.device) ** -0.6
+        loss = loss + functional.softplus(sure - logits[apart]) @ worth.to(logits)
+    return loss
 
 
 def vanishing_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:

@@ -27,8 +27,8 @@ def named_detector(
     `option` is what an error calls the text.
     """
     path = Path(text).expanduser()
-    if text == "compact":
-        return "compact_detector", {}, weights
+    if text in ("compact", "depth"):
+        return f"{text}_detector", {}, weights
     if path.suffix in _FILES and not path.is_dir():
         name, setting = _FILES[path.suffix]
         if setting:
@@ -49,7 +49,7 @@ def named_detector(
 
 
 def model_section(
-    detector: str | None, weights: Path | None, classes: list[str], class_map: ClassMap, depth: bool
+    detector: str | None, weights: Path | None, names: str | None, class_map: ClassMap, depth: bool
 ) -> dict[str, Any]:
     """The `name`, `model_kwargs` and `weights_file` for the command line's options.
 
@@ -57,6 +57,7 @@ def model_section(
     """
     if weights and not weights.expanduser().is_file():
         raise InputError(f"--weights: {weights}: no such file")
+    classes = [name.strip() for name in names.split(",")] if names else []
     if len(classes) == 1 and Path(classes[0]).suffix in (".names", ".txt"):
         classes = read_names(Path(classes[0]).expanduser())
     name, kwargs, weights = named_detector(detector or "compact", weights, "--detector")
@@ -71,8 +72,8 @@ def model_section(
     if classes:
         kwargs["classes"] = "coco" if classes == ["coco"] else classes
     if (classes or class_map) and name != "compact_detector":
-        names = _class_names(name, kwargs, weights) if class_map else []
-        kwargs["class_map"] = entries_for(names, class_map)
+        known = _class_names(name, kwargs, weights) if class_map else []
+        kwargs["class_map"] = entries_for(known, class_map)
     if name == "custom_detector" and (classes or depth):
         kwargs["depth"] = depth
     if name == "custom_detector" and classes:
@@ -104,6 +105,7 @@ def _module_and_name(text: str, option: str) -> dict[str, Any]:
 def _check_options(name: str, detector: str, given: dict[str, Any]) -> None:
     refused = {
         "compact_detector": ["--classes"],
+        "depth_detector": ["--classes", "--two-stream"],
         "huggingface_detector": list(given),
         "custom_detector": [],
     }

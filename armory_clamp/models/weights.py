@@ -1,4 +1,4 @@
-"""The compact detector's weights file: fp16 safetensors that carry a version and their classes."""
+"""The bundled models' weights files: fp16 safetensors that carry a version and their classes."""
 
 import json
 from collections.abc import Iterator
@@ -13,47 +13,50 @@ from torch import nn
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import reading, write_atomically
 from armory_clamp._support.settings import parse
-from armory_clamp.classes import CARLA
+from armory_clamp.classes import CARLA, Classes
 
 BUNDLED = Path(__file__).with_name("compact.safetensors")
-_FORMAT = "armory-clamp compact detector"
-_VERSIONS = ("1", "2")
+BUNDLED_DEPTH = Path(__file__).with_name("depth.safetensors")
+COMPACT, DEPTH = "armory-clamp compact detector", "armory-clamp depth model"
+_VERSIONS = {COMPACT: ("1", "2"), DEPTH: ("1",)}
 
 
-def save_weights(model: nn.Module, path: Path, notes: dict[str, str]) -> None:
-    """Write a compact detector's weights and `classes`, with `notes` on how it was trained."""
+def save_weights(
+    model: nn.Module, classes: Classes, path: Path, notes: dict[str, str], kind: str = COMPACT
+) -> None:
+    """Write a model's weights and classes, with `notes` on how it was trained."""
     tensors = {
         name: (tensor.half() if tensor.is_floating_point() else tensor).cpu().contiguous()
         for name, tensor in model.state_dict().items()
     }
-    about = {"format": _FORMAT, "version": _VERSIONS[-1], "classes": json.dumps(model.classes)}
+    about = {"format": kind, "version": _VERSIONS[kind][-1], "classes": json.dumps(classes)}
     write_atomically(path, save(tensors, notes | about))
 
 
-def stored_classes(path: Path) -> dict[int, str]:
-    """The names by label that the weights were trained on. Version 1 knew only CARLA's."""
-    with _opened(path) as file:
-        if file.metadata()["version"] == "1":
+def stored_classes(path: Path, kind: str = COMPACT) -> dict[int, str]:
+    """The names by label that the weights were trained on. The first files had CARLA's."""
+    with _opened(path, kind) as file:
+        if (kind, file.metadata()["version"]) == (COMPACT, "1"):
             return dict(CARLA)
         return parse(dict[int, str], json.loads(file.metadata()["classes"]), path)
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Fill a compact detector that was built for the file's `stored_classes`."""
-    with _opened(path) as file:
+def load_weights(model: nn.Module, path: Path, kind: str = COMPACT) -> None:
+    """Fill a model that was built for the file's `stored_classes`."""
+    with _opened(path, kind) as file:
         model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, kind: str) -> Iterator[Any]:
     try:
         with reading(path, "weights file"), safe_open(path, "pt") as file:
             about = file.metadata() or {}
-            if about.get("format") != _FORMAT or about.get("version") not in _VERSIONS:
+            if about.get("format") != kind or about.get("version") not in _VERSIONS[kind]:
                 found = {key: about.get(key) for key in ("format", "version")}
                 raise InputError(
-                    f"{path}: expected weights marked {_FORMAT!r}, up to version "
-                    f"{_VERSIONS[-1]}, found {found}"
+                    f"{path}: expected weights marked {kind!r}, up to version "
+                    f"{_VERSIONS[kind][-1]}, found {found}"
                 )
             yield file
     except SafetensorError as error:

@@ -14,6 +14,7 @@ _MODULES = {
     "custom_detector": "models",
     "darknet_detector": "models",
     "defended_detector": "defended",
+    "depth_detector": "models",
     "huggingface_detector": "models",
     "official_detector": "models",
     "official_release": "datasets",

@@ -51,6 +51,7 @@ def _model_function(name: str) -> Callable[..., PyTorchObjectDetector]:
 
 art_detector = _model_function("art_detector")
 custom_detector = _model_function("custom_detector")
+depth_detector = _model_function("depth_detector")
 darknet_detector = _model_function("darknet_detector")
 huggingface_detector = _model_function("huggingface_detector")
 torchvision_detector = _model_function("torchvision_detector")

@@ -266,7 +266,7 @@ def test_the_command_lines_section_builds_an_estimator_of_carlas_classes(tmp_pat
     cfg.with_suffix(".names").write_text("\n".join(NAMES))
     class_map = {"cat": "traffic_light", "rider": "pedestrian"}
     for source, name in ((cfg, "darknet"), ("tests.models.families:Squares", "custom")):
-        section = model_section(str(source), None, [], class_map, False)
+        section = model_section(str(source), None, None, class_map, False)
         assert section["name"] == f"{name}_detector"
         assert section["model_kwargs"]["class_map"] == {"cat": "traffic_light"}
         estimator = getattr(plugin, section["name"])(section["model_kwargs"], {}, None)
@@ -281,5 +281,5 @@ def test_the_command_lines_section_builds_an_estimator_of_carlas_classes(tmp_pat
 
 def test_naming_a_detector_does_not_import_torch():
     code = "from armory_clamp.models.sections import *; import sys;"
-    code += "model_section('some/model', None, [], {}, False); print('torch' in sys.modules)"
+    code += "model_section('some/model', None, None, {}, False); print('torch' in sys.modules)"
     assert python(code).strip() == "False"

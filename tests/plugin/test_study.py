@@ -86,7 +86,7 @@ def test_each_changed_input_makes_its_records_stale(study, evaluate, monkeypatch
     def reweigh():
         model = bundled_detector().model
         model.rpn.head.cls_logits.bias.data[0] += 0.5
-        save_weights(model, tmp_path / "other.safetensors", {})
+        save_weights(model, model.classes, tmp_path / "other.safetensors", {})
         study["model"]["weights_file"] = "other.safetensors"
 
     for change, stale in [

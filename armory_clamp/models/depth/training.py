@@ -1,0 +1,117 @@
+"""Training the depth model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+
+from armory_clamp._support.devices import chosen_device
+from armory_clamp.classes import Classes, translation
+from armory_clamp.datasets.rendered.crops import Crop, Crops
+from armory_clamp.models.depth import hardening
+from armory_clamp.models.depth.detector import read_network
+from armory_clamp.models.depth.features import features
+from armory_clamp.models.depth.loss import training_loss
+from armory_clamp.models.depth.network import DepthNetwork, cells
+
+# (crops, (height, width)): small crops give a batch variety, and large ones fit a near vehicle.
+_BATCHES = ((8, (200, 256)), (5, (256, 320)), (8, (192, 272)), (3, (408, 480)), (6, (224, 320)))
+
+
+def train(
+    sources: Sequence[Crops],
+    shares: Sequence[float],
+    classes: Classes,
+    *,
+    steps: int,
+    learning_rate: float,
+    start: Path | None = None,
+    harden: float = 0,
+    seed: int = 0,
+    on_step: Callable[[float], None] = lambda loss: None,
+) -> DepthNetwork:
+    """Train on crops of `sources` in proportion to `shares`, with labels that count from 1.
+
+    `harden` is the share of the steps that are taken on attacked depth.
+    """
+    torch.manual_seed(seed)
+    network = _started(classes, start)
+    device, rng = chosen_device("gpu"), np.random.default_rng(seed)
+    network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+
+    def crop(shape: tuple[int, int], rng: Generator) -> Crop:
+        return sources[rng.choice(len(sources), p=np.divide(shares, sum(shares)))](shape, rng)
+
+    optimiser, batches = _Optimiser(network), _batches(network, crop, harden, rng)
+    for step in range(steps):
+        crops = next(batches)
+        levels = torch.tensor(np.stack([each.levels for each in crops]), dtype=torch.float32)
+        x = features(levels.to(device), [each.ground for each in crops])
+        with torch.autocast(device.type, torch.bfloat16):
+            boxes, logits = network(x)
+        loss = training_loss(boxes, logits, cells(x), crops)
+        network.zero_grad()
+        loss.backward()
+        warm_up, cool_down = (step + 1) / min(100, steps / 10), (1 - step / steps) / 0.7
+        optimiser.step(learning_rate * min(warm_up, cool_down, 1))
+        on_step(loss.item())
+    return network.eval()
+
+
+def _started(classes: Classes, start: Path | None) -> DepthNetwork:
+    """With the weights of `start`. A class takes over the outputs of one that it belongs to."""
+    network = DepthNetwork(len(classes))
+    if start:
+        earlier, known = read_network(start)
+        state, labels = earlier.state_dict(), translation(classes, known)
+        rows = [*range(4), *(3 + label for label in labels)]
+        sources = [*range(4), *(3 + label for label in labels.values())]
+        for name, fresh in network.heads.state_dict(prefix="heads.").items():
+            fresh[rows] = state[name][sources]
+            state[name] = fresh
+        network.load_state_dict(state)
+    return network
+
+
+def _batches(
+    network: DepthNetwork, crop: Crops, harden: float, rng: Generator
+) -> Iterator[list[Crop]]:
+    adversary = hardening.Adversary(network, crop, rng) if harden else None
+    for step in count():
+        if adversary and rng.random() < harden:
+            yield adversary.batch() + [crop(hardening.SHAPE, rng) for _ in range(4)]
+        else:
+            size, shape = _BATCHES[step % len(_BATCHES)]
+            yield [crop(shape, rng) for _ in range(size)]
+
+
+class _Optimiser:
+    """Muon for the hidden convolutions, which it takes as matrices, and AdamW for the rest."""
+
+    def __init__(self, network: DepthNetwork) -> None:
+        named = dict(network.named_parameters())
+        self._all = list(named.values())
+        self._kernels = [named.pop(name) for name in list(named) if ".convolution." in name]
+        self._matrices = [_as_matrix(kernel.detach()) for kernel in self._kernels]
+        self._parts = (
+            torch.optim.Muon(self._matrices, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(named.values(), weight_decay=0, fused=True),
+        )
+
+    def step(self, learning_rate: float) -> None:
+        nn.utils.clip_grad_norm_(self._all, 10.0)
+        for kernel, matrix in zip(self._kernels, self._matrices, strict=True):
+            assert kernel.grad is not None
+            matrix.grad = _as_matrix(kernel.grad)
+        for part in self._parts:
+            part.param_groups[0]["lr"] = learning_rate
+            part.step()
+
+
+def _as_matrix(kernel: Tensor) -> Tensor:
+    """A view, for a kernel with channels last."""
+    return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
