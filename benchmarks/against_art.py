@@ -14,6 +14,7 @@ from art.estimators.object_detection import PyTorchObjectDetector
 
 from armory_clamp._support.seeds import seeded
 from armory_clamp.attacks import RacingPatch
+from armory_clamp.attacks.runs import heats
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.datasets.selection import load_data
 from armory_clamp.frame import Frame, Objects
@@ -25,7 +26,6 @@ from armory_clamp.models.relabelled import RelabelledDetector
 from benchmarks import NO_DATA, real_data, train_detectors
 
 SIDE = 100
-_RACE_COST = 1.6  # gradients that all entrants take together, for each of the winner's
 SCORED_ON = {
     "yolo-fastest-1.1": "carla-rgbd/eval",
     "retinanet": "carla-rgb/eval",
@@ -69,9 +69,20 @@ class Trial:
 
 def ours(trial: Trial) -> np.ndarray:
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (SIDE - 1) + trial.corner
-    attack = RacingPatch(trial.detector, max_iter=int(trial.steps / _RACE_COST))
+    attack = RacingPatch(trial.detector, backward="own")
+    attack.set_params(max_iter=_affordable(trial.steps, attack.aims))
     x = trial.x.transpose(0, 2, 3, 1)
     return attack.generate(x, trial.labels(False), [{"gs_coords": square}]).transpose(0, 3, 1, 2)
+
+
+def _affordable(gradients: int, entrants: int) -> int:
+    """The longest race in which all entrants together take no more than so many gradients."""
+
+    def cost(steps: int) -> int:
+        ends, fields = zip(*heats(steps), strict=True)
+        return int(np.diff([0, *ends, steps]) @ [entrants, *fields])
+
+    return max(steps for steps in range(gradients + 1) if cost(steps) <= gradients)
 
 
 def adversarial_patch(trial: Trial, learning_rate: float, targeted: bool = False) -> np.ndarray:

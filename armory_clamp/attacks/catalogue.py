@@ -42,6 +42,8 @@ CATALOGUE: dict[str, dict[str, Any]] = {
     "hide": _composed(objective="hide", grey=True, resolution=1.5),
     "relabel": _composed(objective="relabel", grey=True, resolution=1.5),
     "blobs": _composed(resolution=8, cell=45, evasion=0),
+    "rerank": _composed(objective="armory_clamp.attacks.reranking.Reranking", resolution=1.5),
+    "fine": _composed(cell=33, resolution=1, learning_rate=0.15, keep="last"),
     "lure": _composed(objective="lure", resolution=2),
     "border": _composed(objective="lure", resolution=1.5) | {"threat": {"on": "edge"}},
     "rough": _composed(resolution=2, depth=True) | {"threat": {"depth_metres": 1}},

@@ -112,6 +112,16 @@ def reported(
     return kept[kept.scores > CONFIDENT]
 
 
+@torch.no_grad()
+def proposed(detector: Defended, view: View) -> Detections:
+    """What defenses that read depth report by themselves, when the detector finds nothing."""
+    nothing = as_detections(Objects(), detector.classes)
+    if not (view.depth and any(each.reads_depth for each in detector.defenses)):
+        return nothing
+    with detector.seeded(0):
+        return detector.run(view, lambda shown: nothing)
+
+
 def as_detections(objects: Objects, classes: Classes) -> Detections:
     """As a detector would report them that was sure of each."""
     scores = np.full(len(objects.labels), 0.99, np.float32)

@@ -20,6 +20,7 @@ from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
 from armory_clamp.attacks.base import Access, Budget, Staged, Winner, frames_at_once, most_harmful
 from armory_clamp.attacks.batches import Entries, frames_of, targets_of
+from armory_clamp.attacks.goals import proposed
 from armory_clamp.attacks.optimisers import fresh_optimiser
 from armory_clamp.attacks.parameterisations import Parameterisation
 from armory_clamp.attacks.problem import PatchProblem
@@ -122,8 +123,11 @@ class PatchAttack(EvasionAttack):
     def places(self) -> int:
         return self.settings.places
 
-    def variants(self, on_object: bool) -> list[dict[str, Any]]:
-        """Changes to the settings, which the entrants of a race take in turn."""
+    def variants(self, on_object: bool, fused: bool = False) -> list[dict[str, Any]]:
+        """Changes to the settings, which the entrants of a race take in turn.
+
+        `fused` says that the defense proposes boxes from depth.
+        """
         return [{}]
 
     def within(self, budget: Budget) -> Self:
@@ -179,7 +183,7 @@ class PatchAttack(EvasionAttack):
         if not frame.site.footprint().any():
             log.info("%s: the patch is wholly hidden, so the frame stays as is", frame.name)
             return frame.levels(), Trace()
-        run = self._against(detector)
+        run = self._against(detector if frame.depth else detector.fallback())
         with _own_stream(detector.device), torch.enable_grad():
             renderer, rng = run._staged(frame)
             picture, trace = run._patch(frame.name, renderer, target, rng, patch)
@@ -221,9 +225,11 @@ class PatchAttack(EvasionAttack):
 
     def _pairings(self, staged: Sequence[Staged]) -> Iterator[tuple[Staged, dict[str, Any]]]:
         """Each site and each variant at least once."""
+        frame, detector = staged[0].frame, staged[0].detector
+        fused = len(proposed(detector, View.of_frame(frame, detector.device))) > 0
         for on_object in (False, True):
             sites = [each for each in staged if each.is_on_an_object == on_object]
-            variants = self.variants(on_object)
+            variants = self.variants(on_object, fused)
             count = max(len(sites), len(variants)) if sites else 0
             yield from islice(zip(cycle(sites), cycle(variants)), count)
 
@@ -238,7 +244,7 @@ class PatchAttack(EvasionAttack):
         target: Objects | None,
         earlier: PatchProblem | None,
     ) -> Run[PatchProblem]:
-        run = self._against(where.detector)
+        run = self._against(where.detector if where.frame.depth else where.detector.fallback())
         run._earlier = earlier
         run.settings = self._settings_of(variant)
         renderer, rng = run._staged(where.frame, number)

@@ -1,11 +1,14 @@
 """What an attack wants the detector to report."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
+from scipy.special import logit
 from torch import Tensor
 
 from armory_clamp.attacks import goals
@@ -16,6 +19,7 @@ from armory_clamp.models import losses
 from armory_clamp.models.detector import Candidates, Detector
 from armory_clamp.site import PatchSite
 
+_FLOODED_CLASSES = 3
 _STRICT = 5  # a lure that misses its place is dropped
 
 
@@ -23,13 +27,15 @@ _STRICT = 5  # a lure that misses its place is dropped
 class Loss:
     """`function(detector, x, objects)` gives a scalar to lower, or with `ascend` to raise.
 
-    `name` is recorded in the results.
+    `name` is recorded in the results. Where depth moves, the same is asked of a defense's own depth
+    detector, unless `on_depth(detector, x)` gives another scalar for that.
     """
 
     name: str
     function: LossFunction
     objects: Objects
     ascend: bool = False
+    on_depth: Callable[[Detector, Tensor], Tensor] | None = None
 
 
 @dataclass(eq=False)
@@ -100,9 +106,7 @@ class Fabrication(Objective):
         if situation.target.defended.has_candidates:
             function = partial(losses.fabrication_loss, strictness=self.strictness)
             return Loss("fabrication margin", function, wanted)
-        there = situation.objects
-        boxes, labels = [there.boxes, wanted.boxes], [there.labels, wanted.labels]
-        return _detector_loss(situation, Objects(np.vstack(boxes), np.hstack(labels)))
+        return _detector_loss(situation, situation.objects + wanted)
 
 
 class Lure(Fabrication):
@@ -115,6 +119,35 @@ class Lure(Fabrication):
         return lures if len(lures.labels) else super().goals(situation)
 
 
+@dataclass(frozen=True)
+class Flooding(Objective):
+    """Raise whichever false boxes on the patch are likeliest, until they outrank the true ones."""
+
+    count: int = 24
+    margin: float = 0.5
+
+    def loss(self, situation: Situation) -> Loss:
+        grid, target = Fabrication().loss(situation), situation.target
+        if not target.defended.has_candidates:
+            return grid
+        best = float(target.clean_detections().scores.max(initial=CONFIDENT))
+        sure, cells = logit(min(best, 0.999)) + self.margin, len(grid.objects.labels)
+        # Effort goes to a few classes: those most common in the frame, and then the grid's.
+        common = Counter(situation.objects.labels.tolist()).most_common()
+        ranked = [*(label for label, _ in common), *grid.objects.labels.tolist()]
+        labels = [label for label in dict.fromkeys(ranked) if label in situation.labels]
+        columns = [situation.labels.index(label) for label in labels[:_FLOODED_CLASSES]]
+
+        def flooding(detector: Detector, x: Tensor, given: Objects) -> Tensor:
+            goals, objects = x.new_tensor(given.boxes).split([cells, len(given.labels) - cells])
+            square = torch.cat([goals[:, :2].amin(dim=0), goals[:, 2:].amax(dim=0)])
+            found = detector.candidates_near(x, goals, 1)
+            found = Candidates(found.boxes, found.logits[:, columns])
+            return losses.flooding_loss(found, square, objects, self.count, sure)
+
+        return Loss("flooding margin", flooding, grid.objects + situation.objects)
+
+
 class Vanishing(Objective):
     """Hide the objects near the patch. With none in the frame, invent some."""
 
@@ -123,9 +156,8 @@ class Vanishing(Objective):
         if not (near := goals.near(objects, situation.site, situation.labels)).any():
             return Fabrication().loss(situation)
         if situation.target.defended.has_candidates:
-            hidden = Objects(objects.boxes[near], objects.labels[near])
-            return Loss("vanishing margin", losses.vanishing_loss, hidden)
-        return _detector_loss(situation, Objects(objects.boxes[~near], objects.labels[~near]))
+            return Loss("vanishing margin", losses.vanishing_loss, objects.where(near))
+        return _detector_loss(situation, objects.where(~near))
 
 
 class Mislabelling(Objective):
@@ -161,6 +193,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "detector": DetectorLoss,
     "hallucinate": Fabrication,
     "lure": Lure,
+    "flood": Flooding,
     "hide": Vanishing,
     "relabel": Mislabelling,
 }

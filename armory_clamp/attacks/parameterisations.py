@@ -102,6 +102,7 @@ class Appearance(Settings):
     resolution: float = Field(default=1, ge=1)
     contrast: float = Field(default=1, ge=0, le=1)
     start_contrast: NonNegativeFloat = 0.2
+    start_relief: float = Field(default=1, ge=0, le=1)
     gap: NonNegativeInt = 0
     gap_every: PositiveInt = 40
     decoy: NonNegativeInt = 0
@@ -127,8 +128,9 @@ class Shaped(Parameterisation):
         colours = (
             0.5 + (noise[: 1 if self.appearance.grey else 3] - 0.5) * self.appearance.start_contrast
         )
-        # Depth starts as rough as it may be, since most defenses give it no gradient.
-        return self.project(torch.cat([colours, noise[2:].flip(1).round()][: 1 + self.depth]))
+        # By default depth starts as rough as it may be, since most defenses give it no gradient.
+        relief = 0.5 + (noise[2:].flip(1).round() - 0.5) * self.appearance.start_relief
+        return self.project(torch.cat([colours, relief][: 1 + self.depth]))
 
     def picture(self, parameters: Tensor) -> Tensor:
         colours = parameters[: len(parameters) - self.depth].expand(3, -1, -1)

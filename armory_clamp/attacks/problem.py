@@ -113,7 +113,8 @@ class PatchProblem:
         pose = self.rng.uniform(-1, 1, (3, 2)) * settings.pose if settings.pose else None
         region = renderer.region(patch, brightness, pose=pose)
         view = renderer.paste(region, brightness if settings.brightness_on == "frame" else 1.0)
-        answer = self.target.gradient(view, self.loss.function, self.loss.objects, sample)
+        loss = self.loss
+        answer = self.target.gradient(view, loss.function, loss.objects, sample, loss.on_depth)
         return torch.autograd.grad(region, parameters, answer.values)[0].nan_to_num(0, 0, 0), answer
 
     def _costs(self, parameters: Tensor) -> Tensor:

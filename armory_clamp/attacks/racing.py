@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from armory_clamp.attacks.base import Staged
 from armory_clamp.attacks.composed import ComposedPatch, ComposedSettings
+from armory_clamp.attacks.reranking import Reranking
 from armory_clamp.attacks.trace import Trace
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.frame import Frame, Objects
@@ -14,14 +15,22 @@ from armory_clamp.frame import Frame, Objects
 _ENTRANTS: list[dict[str, Any]] = [
     {"objective": "hallucinate"},
     {"objective": "lure"},
-    {"objective": "hallucinate", "cell_scale": 1.6},
+    {"objective": "hallucinate", "cell_scale": 1.6, "resolution": 1, "learning_rate": 0.15},
     {"objective": "hide"},
+    {"objective": "flood", "resolution": 1, "learning_rate": 0.25},
 ]
 _ON_OBJECTS: list[dict[str, Any]] = [
     {"objective": "hallucinate"},
     {"objective": "hide"},
     {"objective": "relabel"},
     {"objective": "armory_clamp.attacks.ranking.Outranking"},
+]
+_ON_A_FUSION: list[dict[str, Any]] = [{"objective": Reranking()}]
+_ON_DEPTH = {"resolution": 1, "start_relief": 0.1}
+_ON_A_DEPTH_MODEL: list[dict[str, Any]] = [
+    {"objective": Reranking()} | _ON_DEPTH,
+    {"objective": Reranking(count=2, each_class=True)} | _ON_DEPTH,
+    {"objective": Reranking(count=2, hides=True), "resolution": 2.5, "start_relief": 0.1},
 ]
 
 
@@ -46,8 +55,15 @@ class RacingPatch(ComposedPatch):
         for variant in (*self.settings.entrants, *self.settings.entrants_on_objects):
             self._settings_of(variant)
 
-    def variants(self, on_object: bool) -> list[dict[str, Any]]:
-        return self.settings.entrants_on_objects if on_object else self.settings.entrants
+    def variants(self, on_object: bool, fused: bool = False) -> list[dict[str, Any]]:
+        """Against a fusion, those that aim at it come first, unless the entrants were given."""
+        name, usual = ("entrants_on_objects", _ON_OBJECTS) if on_object else ("entrants", _ENTRANTS)
+        entrants = getattr(self.settings, name)
+        if not fused or entrants != usual:
+            return entrants
+        aimed = _ON_A_DEPTH_MODEL if self.moves_depth else _ON_A_FUSION
+        others = [each for each in entrants if each["objective"] != "lure"]
+        return [*aimed, *others][: len(entrants)]
 
     def perturb(
         self,

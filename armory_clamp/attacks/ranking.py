@@ -28,8 +28,7 @@ class Outranking(Objective):
         near = goals.near(objects, situation.site, situation.labels)
         if not (near.any() and situation.target.defended.has_candidates):
             return Vanishing().loss(situation)
-        attacked = Objects(objects.boxes[near], objects.labels[near])
-        return Loss("outranking margin", outranking_loss, attacked)
+        return Loss("outranking margin", outranking_loss, objects.where(near))
 
 
 def outranking_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # The share of the steps after which the field is cut, and how many go on.
 _HEATS = ((0.12, 2), (0.32, 1))
+_SHORTEST_HEAT = 3  # after fewer steps, a slow starter is cut for no good reason
 
 P = TypeVar("P", bound=Problem)
 
@@ -85,16 +86,21 @@ def race(entrants: Iterable[Run[P]], steps: int) -> Run[P]:
     Their damage must count from 0 without a patch. They are taken one at a time, so only
     the leaders are ever in memory.
     """
-    for share, places in _HEATS:
+    for until, places in heats(steps):
         leaders: list[Run[P]] = []
         for run in entrants:
-            run.advance(min(steps, max(1, round(share * steps))), judging=False)
+            run.advance(until, judging=False)
             leaders = sorted([*leaders, run], key=lambda each: -each.most)[:places]
         entrants = leaders
     (winner,) = leaders
     winner.advance(steps)
     winner.problem.trace.damage = [(0, 0), *winner.curve]
     return winner
+
+
+def heats(steps: int) -> list[tuple[int, int]]:
+    """For a race of `steps`: the step after which the field is cut, and how many go on."""
+    return [(min(steps, max(_SHORTEST_HEAT, round(share * steps))), on) for share, on in _HEATS]
 
 
 def random_picture(rng: np.random.Generator, shape: Sequence[int], like: Tensor) -> Tensor:

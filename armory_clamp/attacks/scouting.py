@@ -11,12 +11,15 @@ from torch.nn import functional
 from torchvision.ops import nms
 
 from armory_clamp.attacks import goals
+from armory_clamp.attacks.harm import Harm
 from armory_clamp.attacks.places import Kind, Place, open_pixels, squares_of
+from armory_clamp.attacks.threats import with_board
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.defenses.view import View
 from armory_clamp.frame import Detections, Frame, Objects, box_areas, mean_in_boxes
+from armory_clamp.metrics import FrameScore, score_frame
 
-_TRIAL_BOXES = 6000
+_TRIAL_BOXES, _TRIAL_BOARDS = 6000, 40
 _GRAIN, _CONTRAST = 3, 0.08  # faint enough not to be taken for a patch
 _APART = 0.2  # the most IoU between two places
 _FLOOR = 0.02  # so that a measure which is zero everywhere leaves the choice to the others
@@ -36,7 +39,10 @@ def shortlist(
     """
     view = View.of_frame(frame, detector.device)
     passed = _detail_passed(view, detector, rng)
-    believed = _boxes_believed(view, detector, side, rng)
+    if is_fused := len(proposed := goals.proposed(detector, view)) > 0:
+        believed = _undecided(proposed, passed.shape, side)
+    else:
+        believed = _boxes_believed(view, detector, side, rng)
     ranked = []
     for kind in kinds:
         squares, shown = squares_of(frame, kind, side), open_pixels(frame, kind)
@@ -44,8 +50,39 @@ def shortlist(
         for measure in (passed, believed):
             promise *= mean_in_boxes(shown * (measure + np.float32(_FLOOR)), squares)
         kept = nms(torch.from_numpy(squares).double(), torch.from_numpy(promise).double(), _APART)
-        ranked.append([_place(kind, square) for square in squares[kept[:count].numpy()]])
+        places = [
+            _place(kind, square) for square in squares[kept[: max(count, _TRIAL_BOARDS)].numpy()]
+        ]
+        if kind == "board" and is_fused:
+            places = _by_harm(frame, detector, places)
+        ranked.append(places[:count])
     return [place for place in chain(*zip_longest(*ranked)) if place][:count]
+
+
+def _by_harm(frame: Frame, detector: Defended, boards: list[Place]) -> list[Place]:
+    """A board misleads a depth model whatever is printed on it, so each is tried blank."""
+
+    def score(frame: Frame) -> FrameScore:
+        view = View.of_frame(frame, detector.device)
+        with detector.seeded(0):
+            found = detector.run(
+                view, lambda _: goals.as_detections(frame.objects, detector.classes)
+            )
+        return score_frame(frame.objects, found, frame.crowds)
+
+    harm = Harm(score(frame), len(detector.classes))
+    return sorted(boards, key=lambda each: -harm(score(with_board(frame, each.site(frame)))))
+
+
+def _undecided(proposed: Detections, shape: tuple[int, ...], side: int) -> np.ndarray:
+    """HxW in 0-1: how near to boxes that the defense proposes by itself, but is unsure of."""
+    weights, boxes = np.zeros(shape, np.float32), proposed.boxes
+    centres = ((boxes[:, :2] + boxes[:, 2:]) / 2).clip(0, np.subtract(shape[::-1], 1))
+    np.add.at(
+        weights, tuple(centres[:, ::-1].T.astype(int)), proposed.scores * (1 - proposed.scores)
+    )
+    weights = cv2.blur(weights, (side // 2,) * 2).clip(0)
+    return weights / max(float(weights.max()), 1e-12)
 
 
 def _place(kind: Kind, square: np.ndarray) -> Place:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -137,9 +138,17 @@ class AttackTarget:
         return replace(found, boxes=shown.transform.back(found.boxes))
 
     def gradient(
-        self, view: View, loss: LossFunction, objects: Objects, sample: int = 0
+        self,
+        view: View,
+        loss: LossFunction,
+        objects: Objects,
+        sample: int = 0,
+        on_depth: Callable[[Detector, Tensor], Tensor] | None = None,
     ) -> Gradient:
-        """Of `loss(detector, x, objects)`: 1x3xhxw, or 1x6xhxw if the view's depth was moved."""
+        """Of `loss(detector, x, objects)`: 1x3xhxw, or 1x6xhxw if the view's depth was moved.
+
+        Then a defense's own depth detector adds `on_depth(detector, x)`, or else the same loss.
+        """
         draw, view = self._draw(sample), _differentiable(view, self.clean)
         inputs = [x for x in (view.rgb, view.depth_channels) if x is not None and x.requires_grad]
         views = self._views(view, draw.seed)
@@ -151,6 +160,8 @@ class AttackTarget:
                 value = loss(draw.detector, input_for(draw.detector, shown), moved)
             self.paths[draw.detector.gradient_path] += 1
             seen = _moved_box(self.box, draw.transform, shown).crop(shown.rgb.detach())
+        if len(inputs) > 1 and (own := self._depth_detector):
+            value = value + (on_depth(own, view.x) if on_depth else loss(own, view.x, objects))
         if value.requires_grad:
             gradients = list(torch.autograd.grad(value, inputs, allow_unused=True))  # type: ignore[arg-type]
         parts = [
@@ -158,6 +169,10 @@ class AttackTarget:
             for x, gradient in zip(inputs, gradients, strict=True)
         ]
         return Gradient(torch.cat(parts, dim=1), value.item(), seen)
+
+    @cached_property
+    def _depth_detector(self) -> Detector | None:
+        return self.defended.depth_detector()
 
     def _views(self, view: View, seed: int) -> list[View]:
         """Every view of the frame that reaches the detector."""

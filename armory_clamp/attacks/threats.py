@@ -113,7 +113,7 @@ class Threat(Settings):
             site = self._reshaped(frame, site, on_object=kind == "object")
         site = replace(site, depth_bound=self._depth_bound(frame, own))
         frame = replace(frame, site=site)
-        return _with_board(frame, site) if kind == "board" else frame
+        return with_board(frame, site) if kind == "board" else frame
 
     def _depth_bound(self, frame: Frame, own: PatchSite) -> float | None:
         if self.depth_metres and frame.depth is None:
@@ -210,7 +210,8 @@ def _nearest_edge(frame: Frame, site: PatchSite, free: np.ndarray) -> np.ndarray
     return edges[np.hypot(*(edges - centre).T).argmin()] if len(edges) else centre
 
 
-def _with_board(frame: Frame, site: PatchSite) -> Frame:
+def with_board(frame: Frame, site: PatchSite) -> Frame:
+    """The frame with a flat board in its depth at `site`, a little in front of what is there."""
     shown = site.footprint()
     if frame.depth is None or not shown.any():
         return frame

@@ -144,12 +144,12 @@ def test_a_race_breaks_an_opaque_defense_that_holds_at_the_fixed_site(empty, lea
 
 
 def test_the_headline_is_the_worst_of_all_places_and_depth_has_its_own_verdict(
-    streets, default_profile, tmp_path
+    streets, surface_profile, tmp_path
 ):
     threats = [{"on": "anywhere"}, {}, {"on": "anywhere", "depth_metres": 1, "only_if_read": True}]
     audit = quick_audit(
         streets[:1],
-        {"ours": default_profile, "jpeg": "armory_clamp.baselines.JPEG"},
+        {"ours": surface_profile, "jpeg": "armory_clamp.baselines.JPEG"},
         ["noise"],
         threats=[threat | {"size": SIDE} for threat in threats],
         records=tmp_path / "records",
