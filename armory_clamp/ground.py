@@ -15,7 +15,7 @@ _LEAST_SHARE = 0.03
 _NO_HORIZON = 0.15  # inverse depth at the top of the frame, as a share of that at its bottom
 _LOWEST_OVERHEAD = 8.0  # metres; anything nearer that fills the frame is a wall or a truck
 
-View = Literal["street", "overhead"]
+Viewpoint = Literal["street", "overhead"]
 
 
 class Ground(NamedTuple):
@@ -70,7 +70,7 @@ def find_ground(levels: np.ndarray) -> Ground | None:
     return Ground(*(plane / (width, height, 1)).tolist())
 
 
-def view_of(levels: np.ndarray) -> View:
+def view_of(levels: np.ndarray) -> Viewpoint:
     """From HxW log depth: overhead if the ground's horizon is far above the frame."""
     height, width = levels.shape
     if not (ground := find_ground(levels)):

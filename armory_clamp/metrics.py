@@ -66,9 +66,7 @@ def score_frame(
     """
     ranked, crowds = detections[np.argsort(-detections.scores, kind="stable")], crowds or Objects()
     iou, same_class = box_iou(ranked.boxes, objects.boxes), ranked.labels[:, None] == objects.labels
-    applies = (ranked.labels[:, None] == crowds.labels) | (crowds.labels == ANY_CLASS)
-    shared = (box_intersections(ranked.boxes, crowds.boxes) * applies).max(axis=1, initial=0)
-    in_crowd = shared / np.maximum(box_areas(ranked.boxes), 1e-12)
+    in_crowd = share_in_crowds(ranked, crowds)
 
     def matches(threshold: float, allowed: np.ndarray | bool = True) -> Matches:
         hits = _match(iou * same_class, threshold)
@@ -91,6 +89,13 @@ def score_frame(
         hallucinations=int((confident & ~overlaps.any(axis=1) & (in_crowd < IOU)).sum()),
         coco=tuple(at_cocos_thresholds),
     )
+
+
+def share_in_crowds(found: Detections, crowds: Objects) -> np.ndarray:
+    """For each box, the most of its area that lies in one crowd which applies to it."""
+    applies = (found.labels[:, None] == crowds.labels) | (crowds.labels == ANY_CLASS)
+    shared = (box_intersections(found.boxes, crowds.boxes) * applies).max(axis=1, initial=0)
+    return shared / np.maximum(box_areas(found.boxes), 1e-12)
 
 
 def summarise(frames: Sequence[FrameScore], classes: Classes = CARLA) -> Metrics:

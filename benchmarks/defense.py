@@ -9,7 +9,6 @@ import torch
 from art.defences.preprocessor import JpegCompression
 
 from armory_clamp.classes import CARLA
-from armory_clamp.constraints import Boxes
 from armory_clamp.constraints.calibration.calibrate import calibrate
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.datasets.placement import choose_site
@@ -22,7 +21,7 @@ from benchmarks.timing import median_seconds
 
 def run(data):
     folders = [FrameFolder(data / name) for name in ("carla-rgb/train", "carla-rgbd/calibration")]
-    for preset in ("paper", "default", "strict"):
+    for preset in ("paper", "default", "surface", "strict"):
         print(f" {preset}")
         compare_with_jpeg(data, DistributionClamp(calibrate(folders, preset)))
 
@@ -49,15 +48,23 @@ def compare_with_jpeg(data, clamp):
         rows = [np.hstack(four_by_four[start : start + 4]) for start in range(0, 16, 4)]
         return np.ascontiguousarray(np.vstack(rows)[None, :1920, :2560])
 
+    def whole(x):
+        """Both steps, on depth that it has not seen. The detector's own time is left out."""
+        view = View.of(torch.from_numpy(x).permute(0, 3, 1, 2))
+        return clamp.pixels(view), clamp.boxes(found[id(x.base)], view)
+
+    found = {id(x): Detections.of(detector.predict(x[None])[0], CARLA) for x in clean}
+    if not all(each.changes_pixels for each in clamp.constraints):
+        compare("24 clean 800x600, with boxes", [x[None] for x in clean], 5, whole)
+    if clamp.profile.fusion:  # the rows below would time its fallback, which is `surface`
+        for size, repeats in (((400, 300), 5), ((2560, 1920), 3)):
+            resized = [cv2.resize(x, size, interpolation=cv2.INTER_NEAREST) for x in clean[:4]]
+            found |= {id(x): found[id(old)] for x, old in zip(resized, clean, strict=False)}
+            compare(
+                f"4 at {size[0]}x{size[1]}, with boxes", [x[None] for x in resized], repeats, whole
+            )
+        return
     compare("24 clean 800x600", [x[None] for x in clean], 5)
-    if any(isinstance(each, Boxes) for each in clamp.constraints):
-        found = {id(x): Detections.of(detector.predict(x[None])[0], CARLA) for x in clean}
-
-        def whole(x):
-            view = View.of(torch.from_numpy(x).permute(0, 3, 1, 2))
-            return clamp.pixels(view), clamp.boxes(found[id(x.base)], view)
-
-        compare("the same, with the boxes", [x[None] for x in clean], 5, whole)
     compare("24 with a 100 px patch", [x[None] for x in patched], 5)
     compare("a batch of 8 clean", [np.stack(clean[:8])], 5)
     compare("24 clean, without depth", [x[None, ..., :3].copy() for x in clean], 5)

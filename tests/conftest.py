@@ -127,5 +127,10 @@ def old_armory():
 
 
 @pytest.fixture(scope="session")
+def surface_profile():
+    return calibrate([SyntheticStreets(StreetSettings(size=8), "train")], "surface")
+
+
+@pytest.fixture(scope="session")
 def default_profile():
     return calibrate([SyntheticStreets(StreetSettings(size=8), "train")])

@@ -45,7 +45,7 @@ def test_calibrate_maps_classes_and_tells_of_depth_in_a_wrong_unit(run, tmp_path
     coco["categories"][0]["name"] = unicodedata.normalize("NFD", "Fußgänger")
     (tmp_path / "data/annotations.json").write_text(json.dumps(coco))
     assert run("calibrate data -o p.json --class-map fußgänger=person") == 0
-    assert "pedestrian" in Profile.load(tmp_path / "p.json").constraints[-1].sizes
+    assert "pedestrian" in Profile.load(tmp_path / "p.json").fallback[-1].sizes
     assert "WARNING" not in caplog.text
     assert run("calibrate data -o p.json --depth-encoding metres --depth-scale 0.001") == 0
     assert "`surface` covers 0.0%" in caplog.text
@@ -98,7 +98,7 @@ import sys
 from armory_clamp.cli import app
 app(["--help"], standalone_mode=False)
 assert "numpy" not in sys.modules
-app("calibrate data -o new.json".split(), standalone_mode=False)
+app("calibrate data -o new.json --preset surface".split(), standalone_mode=False)
 app("apply data -o out --profile new.json".split(), standalone_mode=False)
 app(["check", sys.argv[1], "baseline.json", "--update"], standalone_mode=False)
 app(["report", sys.argv[1], "-o", "report.html"], standalone_mode=False)

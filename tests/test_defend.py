@@ -28,7 +28,7 @@ def confident(estimator, frame):
     return {key: values[found["scores"] > 0.7] for key, values in found.items()}
 
 
-def test_box_sizes_are_checked_by_name_in_any_order_of_classes(detector, default_profile, street):
+def test_box_sizes_are_checked_by_name_in_any_order_of_classes(detector, surface_profile, street):
     model = copy.deepcopy(detector.model)
     heads = model.roi_heads.box_predictor
     for layer in (heads.cls_score, heads.bbox_pred):
@@ -36,25 +36,25 @@ def test_box_sizes_are_checked_by_name_in_any_order_of_classes(detector, default
             weights.data = weights.data.unflatten(0, (4, -1))[[0, 2, 1, 3]].flatten(0, 1)
     del model.classes
     swapped = PyTorchFasterRCNN(model, clip_values=(0, 1), channels_first=False, device_type="cpu")
-    usual = confident(defend(detector, default_profile), street)
+    usual = confident(defend(detector, surface_profile), street)
 
     def cars(*names):
-        defended = defend(swapped, default_profile, classes=["background", *names, "traffic light"])
+        defended = defend(swapped, surface_profile, classes=["background", *names, "traffic light"])
         return np.count_nonzero(confident(defended, street)["labels"] == 1)
 
     assert cars("car", "person") == np.count_nonzero(usual["labels"] == 2) > cars("person", "car")
 
 
-def test_defend_takes_a_users_defense_and_its_result_pickles(detector, default_profile, streets):
+def test_defend_takes_a_users_defense_and_its_result_pickles(detector, surface_profile, streets):
     assert 2 in confident(detector, streets[0])["labels"]
-    for defense in (NoVehicles(), default_profile):
+    for defense in (NoVehicles(), surface_profile):
         defended = defend(detector, defense)
         found, again = (
             confident(each, streets[0]) for each in (defended, pickle.loads(pickle.dumps(defended)))
         )
         assert len(found["boxes"])
         assert np.array_equal(found["boxes"], again["boxes"])
-        assert (2 in found["labels"]) == (defense is default_profile)
+        assert (2 in found["labels"]) == (defense is surface_profile)
 
 
 def test_an_art_preprocessor_gets_nchw_both_when_attacked_and_when_scored(streets):

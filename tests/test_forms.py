@@ -22,8 +22,8 @@ def frame():
     return replace(SyntheticStreets(StreetSettings(width=320, height=240))[2], name="a")
 
 
-def test_arrays_under_the_default(default_profile, frame):
-    defense, x = DistributionClamp(default_profile), with_noise(frame.as_input(), 20, 30, 50)[None]
+def test_arrays_under_the_default(surface_profile, frame):
+    defense, x = DistributionClamp(surface_profile), with_noise(frame.as_input(), 20, 30, 50)[None]
     expected = np.rint(defense(x)[0] * 255)
     assert (expected != np.rint(x * 255)).any(axis=3).mean() > 0.1
     x.flags.writeable = False
@@ -37,8 +37,8 @@ def test_arrays_under_the_default(default_profile, frame):
         assert defense(small)[0].shape == small.shape
 
 
-def test_patches_under_the_default(default_profile, detector, frame):
-    attack = ComposedPatch(defend(detector, default_profile), objective="lure", max_iter=1)
+def test_patches_under_the_default(surface_profile, detector, frame):
+    attack = ComposedPatch(defend(detector, surface_profile), objective="lure", max_iter=1)
 
     def changed(x, **site):
         attacked = attack.generate(

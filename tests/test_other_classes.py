@@ -35,7 +35,7 @@ def test_trained_weights_know_their_classes(run, streets, tmp_path):
 def test_renaming_every_class_changes_no_figure(run, streets, tmp_path, capsys):
     model = bundled_detector().model
     model.classes = dict(enumerate(NAMES, start=1))
-    save_weights(model, tmp_path / "renamed.safetensors", {})
+    save_weights(model, model.classes, tmp_path / "renamed.safetensors", {})
     options = "--only --attack lure --threat surface --steps 2 --coco-ap"
     cells, sizes = [], []
     for name, names, weights in (
@@ -44,7 +44,7 @@ def test_renaming_every_class_changes_no_figure(run, streets, tmp_path, capsys):
     ):
         write_renamed(tmp_path / f"{name}-fit", streets[1:], names)
         write_renamed(tmp_path / name, streets[:1], names)
-        assert run(f"calibrate {name}-fit -o {name}.json") == 0
+        assert run(f"calibrate {name}-fit -o {name}.json --preset surface") == 0
         profile = Profile.load(tmp_path / f"{name}.json")
         assert sorted(profile.classes) == sorted(names)
         sizes.append([profile.constraints[-1].sizes.get(each) for each in names])

@@ -26,7 +26,7 @@ class WorstCase:
     map: the lowest mAP that the attacks reached. A stronger attack may go lower.
     clean_map: its mAP without a patch.
     interval: 95% of draws of whole scenes, or None if there are too few.
-    certified_map: an mAP that no attack can go below, where the defense proves one.
+    certified_map: an mAP that no RGB can take it below, given the depth, if the defense proves one.
     detection_rate: for an alarm, the least share of frames in which it caught an attack.
     set_by: the attack, or "each frame's worst".
     inconclusive: why `map` says little, such as attacks that were too weak. Empty if it stands.

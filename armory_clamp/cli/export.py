@@ -9,7 +9,7 @@ import numpy as np
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import write_png
 from armory_clamp._support.threads import ordered_map
-from armory_clamp.constraints import Boxes, Constraint
+from armory_clamp.constraints import Constraint
 from armory_clamp.constraints.pipeline import changed_pixels, clamp
 from armory_clamp.datasets import FrameFolder
 from armory_clamp.frame import Frame
@@ -35,7 +35,7 @@ def write_defended(
 def mask_panels(frame: Frame, constraints: Sequence[Constraint]) -> np.ndarray:
     """Side by side: the picture, then in white what each constraint alone flags in it."""
     panels = [frame.rgb]
-    for constraint in (c for c in constraints if not isinstance(c, Boxes)):
+    for constraint in (c for c in constraints if c.changes_pixels):
         panel = np.zeros_like(frame.rgb)
         panel[constraint.flag(frame.rgb, frame.depth)] = 255
         panel[:, :1] = 128

@@ -3,10 +3,11 @@
 import logging
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from armory_clamp._support.errors import InputError
 from armory_clamp.cli.options import ANY_DATA, open_folders, progress_bar, with_data_options
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 class Preset(StrEnum):
     default = "default"
+    surface = "surface"
     strict = "strict"
     paper = "paper"
 
@@ -30,6 +32,20 @@ def calibrate(
     object_alarms: Annotated[
         float, typer.Option(help="The share of objects that `surface` and `boxes` may wrong.")
     ] = 0.02,
+    clean_cost: Annotated[
+        float, typer.Option(help="The AP, in 0-1, that `fusion` may cost a class of --detector.")
+    ] = 0.01,
+    detector: Annotated[
+        str | None,
+        typer.Option(help="The detector to defend, as for `audit`. Without, depth must do alone."),
+    ] = None,
+    weights: Annotated[Path | None, typer.Option(help="The detector's weights file.")] = None,
+    classes: Annotated[
+        str | None, typer.Option(help="The detector's classes by label, as for `audit`.")
+    ] = None,
+    depth_model: Annotated[
+        Path | None, typer.Option(help="Weights from `train --depth`. Default: the bundled ones.")
+    ] = None,
     *,
     reading: "FolderSettings",
 ) -> None:
@@ -41,15 +57,36 @@ def calibrate(
     from armory_clamp.constraints.profile import refuse_to_replace_other_file
 
     refuse_to_replace_other_file(output)
-    budget = parse(Budget, {"pixels": false_alarms, "objects": object_alarms}, "alarms")
+    shares = {"pixels": false_alarms, "objects": object_alarms, "accuracy": clean_cost}
+    budget = parse(Budget, shares, "alarms")
+    if preset != Preset.default and (detector or depth_model):
+        raise InputError("--detector and --depth-model apply only to the preset 'default'")
+    if (weights or classes) and not detector:
+        raise InputError("--weights and --classes describe a --detector")
     folders = open_folders(data, reading, to_fit=True)
+    fusing: dict[str, Any] = {"depth_weights": depth_model}
+    if detector:
+        fusing["detector"] = _load_detector(detector, weights, classes, reading)
     with progress_bar() as progress:
         task = progress.add_task("Fitting", total=sum(map(len, folders)))
-        profile = calibrate(folders, preset.value, budget, on_frame=lambda: progress.advance(task))
+        profile = calibrate(
+            folders, preset.value, budget, on_frame=lambda: progress.advance(task), **fusing
+        )
     profile.save(output)
     for warning in profile_warnings(profile):
         logging.warning("%s", warning)
     typer.echo(f"{output}: {profile.summary()}")
+
+
+def _load_detector(
+    name: str, weights: Path | None, classes: str | None, reading: "FolderSettings"
+) -> Any:
+    from armory_clamp.evaluation.config import PLUGIN
+    from armory_clamp.evaluation.loading import Host, load_model
+    from armory_clamp.models.sections import model_section
+
+    section = model_section(name, weights, classes, reading.class_map, depth=False)
+    return load_model({"module": PLUGIN} | section, Host())
 
 
 @with_data_options
@@ -71,6 +108,11 @@ def apply(
 
     (folder,) = open_folders([data], reading)
     loaded = Profile.load(profile)
+    if loaded.fusion:
+        logging.warning(
+            "`fusion` works on boxes, so these pictures get only the pixel constraints."
+        )
+    loaded = loaded.falling_back()
     with progress_bar() as progress:
         shares = write_defended(folder, loaded.constraints, output, masks=masks)
         changed = sum(progress.track(shares, len(folder), description="Defending")) / len(folder)

@@ -53,9 +53,8 @@ def starter_config(choices: Choices) -> tuple[Config, Selection]:
         )
     config = read_json(STUDIES / f"{choices.study}.json")
     plan, reading = config["scenario"]["kwargs"], choices.reading
-    listed = [name.strip() for name in choices.classes.split(",")] if choices.classes else []
     model = model_section(
-        choices.detector, choices.weights, listed, reading.class_map, choices.two_stream
+        choices.detector, choices.weights, choices.classes, reading.class_map, choices.two_stream
     )
     config["model"] |= {"module": PLUGIN} | model
     config["dataset"] = dataset = _dataset(choices, model["model_kwargs"].get("class_map", {}))

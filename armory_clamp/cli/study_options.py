@@ -33,7 +33,7 @@ def _study_options(
         typer.Option(
             help="A torchvision architecture, a Hugging Face model, an Ultralytics .pt, a Darknet "
             ".cfg, or the dotted path of your own, such as my_detector.build. "
-            "Default: the bundled one."
+            "Or depth, for the depth model alone. Default: the bundled one."
         ),
     ] = None,
     weights: Annotated[Path | None, typer.Option(help="The detector's weights file.")] = None,
@@ -49,7 +49,7 @@ def _study_options(
         typer.Option(
             metavar="NAME",
             help="Add a defense: a dotted path such as my_defense.Blur, a profile's file, or the "
-            "preset paper or strict. Repeatable.",
+            "preset paper, surface or strict. Repeatable.",
         ),
     ] = None,
     only: Annotated[

@@ -1,14 +1,16 @@
-"""Which pixels are out of distribution, and what they become. No torch, ART or Armory here."""
+"""Which pixels are out of distribution, and what they become. Importing it loads no torch."""
 
 from armory_clamp.constraints.base import Constraint
 from armory_clamp.constraints.boxes import Boxes
 from armory_clamp.constraints.color import ColorAnomaly
 from armory_clamp.constraints.dct import DCT
+from armory_clamp.constraints.fusion import Fusion
 from armory_clamp.constraints.hsv import HSV
 from armory_clamp.constraints.surface import Surface
 from armory_clamp.constraints.texture import Texture
 
-AnyConstraint = DCT | HSV | ColorAnomaly | Surface | Texture | Boxes  # a new one registers here
+# A new one registers here.
+AnyConstraint = DCT | HSV | ColorAnomaly | Surface | Texture | Boxes | Fusion
 
 __all__ = [
     "DCT",
@@ -17,6 +19,7 @@ __all__ = [
     "Boxes",
     "ColorAnomaly",
     "Constraint",
+    "Fusion",
     "Surface",
     "Texture",
 ]

@@ -15,6 +15,7 @@ class Constraint(Settings, ABC):
 
     kind: str
     reads_depth: ClassVar[bool] = True
+    changes_pixels: ClassVar[bool] = True
 
     @abstractmethod
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The box constraint: drop detections that depth contradicts."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -27,6 +27,7 @@ class Boxes(Constraint):
     """
 
     kind: Literal["boxes"] = "boxes"
+    changes_pixels: ClassVar[bool] = False
     surface: Surface = Surface()
     max_surface: float = Field(default=0.55, ge=0, le=1)
     min_outline: float = Field(default=0.2, ge=0, le=1)
@@ -43,6 +44,10 @@ class Boxes(Constraint):
         least, most = np.reshape([limits[name] for name in names], (-1, 2)).T
         fits = (seen.far_size >= least) & (seen.near_size <= most)
         solid = (seen.on_surface <= self.max_surface) & (seen.outline >= self.min_outline)
+        # From overhead, a real object may have no outline in 8 bits, and its roof is a surface.
+        if (raised := self.surface.seen_from_above(depth)) is not None:
+            inside = boxes.clip(0, raised.shape[::-1] * 2).astype(int)
+            solid |= mean_in_boxes(raised.view(np.uint8), inside) > self.min_outline
         return ~seen.has_depth | (fits & solid)
 
     def _size_limits(self, name: str) -> tuple[float, float]:

@@ -6,14 +6,23 @@ import cv2
 import numpy as np
 from numba import njit
 
-from armory_clamp.depth import Depth
+from armory_clamp.depth import FAR_METRES, Depth
 
+_CLEARLY = 0.35  # metres: more than a kerb
 _INVERSE_METRES = 1 / Depth(np.arange(256, dtype=np.uint8)[None], "log").metres()[0]
 
 
 def despeckled(depth: Depth) -> np.ndarray:
     """Log depth without isolated holes and outliers."""
     return cv2.medianBlur(depth.log_grey(), 3)
+
+
+def standing_out(metres: np.ndarray, width: int) -> np.ndarray:
+    """HxW bool: what is narrower than `width` pixels, and clearly in front of what is around it."""
+    metres = cv2.medianBlur(np.where(metres > 0, metres, FAR_METRES).astype(np.float32), 3)
+    gaps = cv2.morphologyEx(metres, cv2.MORPH_BLACKHAT, np.ones((width | 1,) * 2, np.uint8))
+    noise = np.quantile(gaps[::3, ::3], 0.2)  # on the smoothest part, since trees are full of gaps
+    return gaps > _CLEARLY + 2.5 * noise
 
 
 def steps(levels: np.ndarray) -> np.ndarray:

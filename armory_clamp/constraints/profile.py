@@ -10,12 +10,12 @@ from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import read_json, write_atomically
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.classes import CARLA
-from armory_clamp.constraints import AnyConstraint, ColorAnomaly
+from armory_clamp.constraints import AnyConstraint, ColorAnomaly, Fusion
 from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.statistics import Statistics
 
 FORMAT = "armory-clamp profile"
-VERSION = 3
+VERSION = 4
 
 Constraints = tuple[Annotated[AnyConstraint, Field(discriminator="kind")], ...]
 
@@ -28,21 +28,38 @@ class FittedOn(Settings):
 
 
 class Profile(Settings):
-    """Constraints in order, and the `classes` and frames that they were fitted on."""
+    """Constraints in order, and the `classes` and frames that they were fitted on.
+
+    `fallback` runs in their place where there is no depth, or where only pixels can be changed.
+    """
 
     format: Literal["armory-clamp profile"] = "armory-clamp profile"
-    version: Literal[3] = 3
+    version: Literal[4] = 4
     classes: tuple[str, ...] = ()
     fitted_on: tuple[FittedOn, ...] = ()
     constraints: Constraints = Field(min_length=1)
+    fallback: Constraints = ()
     budget: Budget | None = None
     statistics: Statistics | None = None
 
     @model_validator(mode="after")
     def _is_fitted(self) -> Self:
-        if any(isinstance(c, ColorAnomaly) and c.palette is None for c in self.constraints):
+        if any(
+            isinstance(c, ColorAnomaly) and c.palette is None
+            for c in self.constraints + self.fallback
+        ):
             raise ValueError("the colour constraint has no palette; give `profile` or `fit_on`")
         return self
+
+    @property
+    def fusion(self) -> Fusion | None:
+        return next((each for each in self.constraints if isinstance(each, Fusion)), None)
+
+    def falling_back(self) -> Self:
+        """With its `fallback`, if it has one, as its constraints."""
+        return self.model_copy(
+            update={"constraints": self.fallback or self.constraints, "fallback": ()}
+        )
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -72,13 +89,19 @@ class Profile(Settings):
 
     def summary(self) -> str:
         flagged = self.statistics.flagged if self.statistics else {}
-        parts = [
-            f"{c.kind} ({c.valid.sum():,} of {c.bins**3:,} bins valid)"
-            if isinstance(c, ColorAnomaly)
-            else c.kind + (f" ({flagged[c.kind]:.2%} of pixels)" if c.kind in flagged else "")
-            for c in self.constraints
-        ]
-        return f"{', '.join(parts)}; fitted on {sum(s.frames for s in self.fitted_on):,} frames"
+
+        def described(constraint: AnyConstraint) -> str:
+            kind = constraint.kind
+            if isinstance(constraint, ColorAnomaly):
+                return f"{kind} ({constraint.valid.sum():,} of {constraint.bins**3:,} bins valid)"
+            if isinstance(constraint, Fusion):
+                return f"{kind} (RGB's say: {constraint.say_in_words()})"
+            return f"{kind} ({flagged[kind]:.2%} of pixels)" if kind in flagged else kind
+
+        text = ", ".join(map(described, self.constraints))
+        if self.fallback:
+            text += f"; falls back on {', '.join(map(described, self.fallback))}"
+        return f"{text}; fitted on {sum(s.frames for s in self.fitted_on):,} frames"
 
 
 def refuse_to_replace_other_file(path: Path) -> None:

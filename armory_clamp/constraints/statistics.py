@@ -28,8 +28,8 @@ class Statistics(Settings):
         _, replaced = clamp(constraints, frame.rgb, frame.depth)
         flagged = {
             each.kind: int(np.count_nonzero(each.mask)) / pixels
-            for each in replaced
-            if each.kind != "boxes" and (frame.depth or each.kind != "surface")
+            for each, constraint in zip(replaced, constraints, strict=True)
+            if constraint.changes_pixels and (frame.depth or each.kind != "surface")
         }
         return cls(flagged=flagged, colours=(_COLOURS.count(frame.rgb) / pixels).tolist())
 

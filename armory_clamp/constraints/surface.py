@@ -8,12 +8,14 @@ from numba import njit
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from armory_clamp.constraints.base import SmoothingConstraint
-from armory_clamp.constraints.planes import Planes, despeckled, steps
+from armory_clamp.constraints.planes import Planes, despeckled, standing_out, steps
 from armory_clamp.constraints.smoothing import SmoothField, scaled
 from armory_clamp.depth import Depth, known
+from armory_clamp.ground import view_of
 
 _CELL = 4
 _WINDOW = 7  # cells
+_WIDEST_OBJECT = 5.0  # metres
 
 
 class Surface(SmoothingConstraint):
@@ -39,7 +41,8 @@ class Surface(SmoothingConstraint):
         cell = scaled(_CELL, rgb.shape)
         cells = cv2.resize(lying | upright, None, None, cell, 1, cv2.INTER_NEAREST_EXACT)
         pixels = cells.repeat(cell, axis=0)[:height, :width]
-        return pixels.view(bool) & known(depth.log_grey())
+        mask, raised = pixels.view(bool) & known(depth.log_grey()), self.seen_from_above(depth)
+        return mask if raised is None else mask & ~raised
 
     def parts(
         self, levels: np.ndarray, focal: float | None = None
@@ -71,6 +74,19 @@ class Surface(SmoothingConstraint):
     def field(self, mask: np.ndarray) -> SmoothField:
         cell = scaled(self.cell, mask.shape)
         return SmoothField(~mask if self.strict else mask, cell, far=self.strict)
+
+    def seen_from_above(self, depth: Depth) -> np.ndarray | None:
+        """HxW bool: what stands on the ground, with a margin. None unless the view is overhead.
+
+        From there an object is only a level or two high, so this needs full precision.
+        """
+        if view_of(depth.log_grey()) != "overhead":
+            return None
+        metres = depth.metres()
+        focal = depth.focal or scaled(self.focal, metres.shape)
+        width = _WIDEST_OBJECT * focal / max(float(np.median(metres[::8, ::8])), 1)
+        raised = standing_out(metres, min(round(width), *metres.shape)).view(np.uint8)
+        return cv2.dilate(raised, _square(2 * scaled(_CELL, metres.shape) + 1)).view(bool)
 
     def _large(self, cells: np.ndarray, planes: Planes) -> np.ndarray:
         count, parts = cv2.connectedComponents(cells.view(np.uint8), connectivity=4)

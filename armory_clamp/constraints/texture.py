@@ -1,6 +1,6 @@
 """The texture constraint: paint over every region of unnaturally fine detail, of any shape."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from armory_clamp.constraints.base import SmoothingConstraint
 from armory_clamp.constraints.dct import DCT
+from armory_clamp.constraints.planes import standing_out
 from armory_clamp.constraints.smoothing import SmoothField, scaled
 from armory_clamp.depth import Depth
 
@@ -19,12 +20,19 @@ _EVERY, _GRAIN_EVERY = 4, 8
 
 
 class Texture(SmoothingConstraint):
-    """`width` is that of the narrowest region, in pixels of an 800x600 frame."""
+    """`width` is that of the narrowest region, in pixels of an 800x600 frame.
+
+    With `spares_objects`, what depth shows in front of a region keeps its pixels.
+    """
 
     kind: Literal["texture"] = "texture"
-    reads_depth: ClassVar[bool] = False
     min_energy: PositiveFloat = 500
     width: PositiveFloat = 17
+    spares_objects: bool = True
+
+    @property
+    def reads_depth(self) -> bool:  # type: ignore[override]
+        return self.spares_objects
 
     def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
         """`regions`, with all windows measured only where a quarter of the rows leaves a doubt."""
@@ -41,6 +49,8 @@ class Texture(SmoothingConstraint):
             ]
             energy = _ENERGY.energy(np.ascontiguousarray(rgb[part]))
             mask[part] = _squares(energy >= threshold, side)
+            if depth and self.spares_objects:
+                mask[part] &= ~standing_out(depth.metres()[part], 3 * side)
         return mask
 
     def regions(self, energy: np.ndarray) -> np.ndarray:

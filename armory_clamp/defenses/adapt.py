@@ -10,7 +10,7 @@ from art.estimators.object_detection import PyTorchObjectDetector
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
-from armory_clamp.classes import Classes
+from armory_clamp.classes import CARLA, Classes
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.defenses.art import ArtDefense, Layout
 from armory_clamp.defenses.base import Defense, PixelFunction
@@ -83,13 +83,18 @@ def defend(
 
     estimator: an ART estimator, which is left as it is, or a `Detector`.
     profile: a profile or its path, with `options` for `DistributionClamp`; or any other defense.
-    classes: an ART estimator's class names by label. Without names, box sizes go unchecked.
+    classes: an ART estimator's class names by label. The fusion needs them.
 
     >>> detections = defend(bundled_detector(), "profile.json").predict(x)  # doctest: +SKIP
     """
     inner = as_defended(estimator, classes)
     if profile is None or isinstance(profile, Profile | str | Path):
-        defense = as_defense(DistributionClamp(profile, **options))
+        defense = as_defense(DistributionClamp(profile, for_detector=inner, **options))
+        if defense.depth_detector(CARLA) and not inner.has_names:
+            raise InputError(
+                "defend: the fusion pairs the detector's classes with the depth model's by name; "
+                "list them by label, as in `classes=['background', 'car', 'person']`"
+            )
     elif options:
         raise InputError(f"defend: {min(options)!r} applies only to a profile")
     else:
@@ -99,6 +104,6 @@ def defend(
 
 
 def _attached_to(estimator: BaseEstimator) -> list[Defense]:
-    """As in ART, they get every channel that the estimator is given."""
+    """As in ART, they get every channel that the estimator is given, and no fusion runs."""
     active = (each for each in estimator.preprocessing_defences or () if each.apply_predict)
-    return [as_defense(each, reads_depth=True, layout=Layout.of(estimator)) for each in active]
+    return [as_defense(each, True, Layout.of(estimator)).fallback() for each in active]

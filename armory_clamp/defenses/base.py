@@ -10,10 +10,13 @@ from torch import Tensor
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
+from armory_clamp.certificate import Certificate
+from armory_clamp.classes import Classes
 from armory_clamp.constraints import Constraint
 from armory_clamp.constraints.pipeline import ALL, differing
 from armory_clamp.defenses.view import View, to_levels
 from armory_clamp.frame import Detections, Frame
+from armory_clamp.models.detector import Detector
 
 
 class Inner(Protocol):
@@ -62,6 +65,18 @@ class Defense:
     def certified_mask(self, view: View) -> np.ndarray | None:
         """HxW bool: the RGB that provably cannot change a detection. None proves nothing."""
         return None
+
+    def certificate(self, view: View, classes: Classes) -> Certificate | None:
+        """What it reports of these classes for any RGB, given the depth. None proves nothing."""
+        return None
+
+    def depth_detector(self, classes: Classes) -> Detector | None:
+        """A detector of its own on depth. Attacks that move depth follow its gradient."""
+        return None
+
+    def fallback(self) -> Self:
+        """What runs in its place where there is no depth, or where only pixels can be changed."""
+        return self
 
     def files(self) -> Sequence[str | Path]:
         """Files that it reads while it runs. Records are computed again when one changes."""

@@ -1,5 +1,6 @@
 """The constraints as ART preprocessors, with BPDA backward passes."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -10,6 +11,8 @@ from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from torch import Tensor
 
 from armory_clamp._support.settings import Settings, parse
+from armory_clamp.certificate import Certificate
+from armory_clamp.classes import Classes, translation
 from armory_clamp.constraints import (
     DCT,
     HSV,
@@ -33,6 +36,9 @@ from armory_clamp.defenses.evasion import over_thresholds
 from armory_clamp.defenses.view import View, channels_last
 from armory_clamp.depth import ChannelEncoding, Depth
 from armory_clamp.frame import Detections, Frame
+from armory_clamp.models.detector import Detector
+from armory_clamp.models.relabelled import RelabelledDetector
+from armory_clamp.models.weights import BUNDLED_DEPTH
 
 
 class Options(Settings):
@@ -53,7 +59,7 @@ class _Bpda(torch.autograd.Function):
     def forward(
         context: Any, x: Tensor, defense: "DistributionClamp", depth: Depth | None
     ) -> Tensor:
-        defended, replacements = defense.explain(channels_last(x), depth)
+        defended, replacements = defense._clamped(channels_last(x), depth)
         context.replaced, context.how = replacements, defense.options.backward
         return torch.from_numpy(defended).permute(0, 3, 1, 2).to(x.device)
 
@@ -76,10 +82,13 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
     """Runs constraints in order on frames of 3 (RGB) or 6 (RGB, depth) channels in 0-1.
 
     profile: a `Profile` or the path of one.
-    fit_on: instead, data to fit `preset` on, or the default. The result is cached.
+    fit_on: instead, data to fit `preset` on, or the default.
+    for_detector: with `fit_on`, the `Detector` whose clean accuracy the fusion must keep.
     constraints: which to run, in order, each as a kind (`"dct"`) or as settings with a kind
         (`{"kind": "dct", "min_area": 2000}`). Settings override those of the profile.
     options: see `Options`.
+
+    As an ART preprocessor it can change only pixels, so it then runs its profile's `fallback`.
     """
 
     params: ClassVar[list[str]] = ["backward", "depth_encoding"]
@@ -90,6 +99,7 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
         profile: Profile | str | Path | None = None,
         *,
         fit_on: FitOn | None = None,
+        for_detector: Detector | None = None,
         constraints: Sequence[Choice] | None = None,
         **options: Any,
     ) -> None:
@@ -101,7 +111,9 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
             is_fitted=True,
             **self.options.model_dump(include={"apply_fit", "apply_predict", "device_type"}),
         )
-        self.profile = select_profile(profile, fit_on, constraints, owner, self.options.preset)
+        self.profile = select_profile(
+            profile, fit_on, constraints, owner, self.options.preset, for_detector
+        )
         self.reads_depth = any(each.reads_depth for each in self.constraints)
 
     def __call__(self, x: np.ndarray, y: Any = None) -> tuple[np.ndarray, Any]:
@@ -112,7 +124,7 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         """Defend an NxCxHxW batch, as estimators pass it, with the BPDA gradient attached."""
-        return _Bpda.apply(x, self, None), y
+        return _Bpda.apply(x, self.fallback(), None), y
 
     def explain(
         self, x: np.ndarray, depth: Depth | None = None
@@ -121,11 +133,11 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
 
         `depth` goes with frames of three channels.
         """
-        return clamp_batch(self.constraints, np.asarray(x), self.options.depth_encoding, depth)
+        return self.fallback()._clamped(x, depth)
 
     def certified(self, x: np.ndarray, depth: Depth | None = None) -> np.ndarray | None:
         """NxHxW bool: RGB that provably has no effect. None unless a strict fill runs first."""
-        first = self.constraints[0]
+        first = self.fallback().constraints[0]
         if not (isinstance(first, Surface) and first.strict):
             return None
         frames = clamp_batch([first], x, self.options.depth_encoding, depth)[1]
@@ -136,13 +148,42 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
         return self.profile.constraints
 
     def pixels(self, view: View) -> Tensor:
-        return _Bpda.apply(view.rgb, self, self._depth(view))
+        depth = self._depth(view)
+        defense = self if depth else self.fallback()
+        if not any(each.changes_pixels for each in defense.constraints):
+            return view.rgb
+        return _Bpda.apply(view.rgb, defense, depth)
 
     def boxes(self, found: Detections, view: View) -> Detections:
+        if not (depth := self._depth(view)):
+            return found
         for constraint in self.constraints:
-            if isinstance(constraint, Boxes) and (depth := self._depth(view)):
+            if isinstance(constraint, Boxes):
                 found = found[constraint.keeps(found.boxes, found.names.tolist(), depth)]
-        return found
+        return fusion.fuse(found, depth) if (fusion := self.profile.fusion) else found
+
+    def certificate(self, view: View, classes: Classes) -> Certificate | None:
+        fusion, depth = self.profile.fusion, self._depth(view)
+        return fusion.certificate(classes, *fusion.proposals(depth)) if fusion and depth else None
+
+    def depth_detector(self, classes: Classes) -> Detector | None:
+        if not (fusion := self.profile.fusion):
+            return None
+        model = fusion.model()
+        labels = {
+            own: label for label, own in reversed(translation(classes, model.classes).items())
+        }
+        return RelabelledDetector(model, classes, labels) if labels else None
+
+    def fallback(self) -> Self:
+        if not self.profile.fallback:
+            return self
+        twin = copy.copy(self)
+        twin.profile = self.profile.falling_back()
+        return twin
+
+    def files(self) -> Sequence[str | Path]:
+        return [fusion.weights or BUNDLED_DEPTH] if (fusion := self.profile.fusion) else []
 
     def penalty(self, region: Tensor) -> Tensor:
         return over_thresholds(self.constraints, region)
@@ -152,7 +193,10 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
         return None if masks is None else masks[0]
 
     def changes(self, view: View) -> dict[str, np.ndarray]:
-        (replaced,) = self.explain(channels_last(view.rgb), self._depth(view))[1]
+        depth = self._depth(view)
+        (replaced,) = (self if depth else self.fallback())._clamped(channels_last(view.rgb), depth)[
+            1
+        ]
         groups = {
             one.kind: [each for each in replaced if each.kind == one.kind] for one in replaced
         }
@@ -166,6 +210,11 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
 
     def warnings(self, frames: Sequence[Frame]) -> list[str]:
         return suitability_warnings(self.profile, frames)
+
+    def _clamped(
+        self, x: np.ndarray, depth: Depth | None
+    ) -> tuple[np.ndarray, list[list[Replacement]]]:
+        return clamp_batch(self.constraints, np.asarray(x), self.options.depth_encoding, depth)
 
     def _depth(self, view: View) -> Depth | None:
         depth, encoding = view.depth, self.options.depth_encoding

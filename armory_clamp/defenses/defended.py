@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.seeds import seeded
+from armory_clamp.certificate import Certificate
 from armory_clamp.constraints import Constraint
 from armory_clamp.defenses.base import Defense
 from armory_clamp.defenses.view import BoxTransform, View
@@ -120,6 +122,21 @@ class Defended(Detector):
         if not self.defenses:
             return None
         return self.defenses[0].certified_mask(_given(self.defenses[0], view))
+
+    def certificate(self, view: View) -> Certificate | None:
+        """That of the first defense, whose box step has the last word."""
+        if not self.defenses:
+            return None
+        return self.defenses[0].certificate(_given(self.defenses[0], view), self.classes)
+
+    def depth_detector(self) -> Detector | None:
+        """That of the first defense that has one, on this detector's device."""
+        own = (defense.depth_detector(self.classes) for defense in self.defenses)
+        return private_copy(next(filter(None, own), None), self.device)
+
+    def fallback(self) -> "Defended":
+        """With each defense as it runs on frames without depth."""
+        return Defended(self.detector, [d.fallback() for d in self.defenses], self.alarm_threshold)
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """A context in which whatever it draws at random comes from `seed`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from armory_clamp._support.files import decoded
 from armory_clamp._support.sampling import spread
+from armory_clamp.certificate import WorstCase, certified_map, worst_case
 from armory_clamp.classes import Classes
 from armory_clamp.constraints.pipeline import ALL
 from armory_clamp.evaluation.convergence import TraceSums
@@ -33,6 +34,7 @@ class Outcome:
     certified: bool | None
     alarm: float | None
     spot: Spot | None
+    worst_case: WorstCase | None
 
 
 class Aggregator:
@@ -52,6 +54,7 @@ class Aggregator:
         score = score_frame(
             frame.objects, record.detections(self.classes), frame.crowds, self.plan.coco_ap
         )
+        promise = record.certificate
         outcome = Outcome(
             score,
             record.patch_pixels,
@@ -59,6 +62,7 @@ class Aggregator:
             record.certified,
             record.alarm,
             _spot(frame, record),
+            worst_case(promise, frame.objects, frame.crowds) if promise else None,
         )
         self._outcomes[defense, attack][index] = outcome
         self._scenes[index] = frame.scene or frame.name
@@ -129,12 +133,14 @@ class Aggregator:
             # If no patch at these sites can matter in any frame, what was measured is also proven.
             is_proven = all(cell.certified == 1 for cell in own)
             outcomes = {name: self._sorted((defense, name)) for name in names}
+            pooled = [outcomes[name][at] for at, name in enumerate(winners)]
+            bound = self._certified_map([*outcomes.values(), pooled])
             sampled = (outcomes[winners[at]][at].spot for at in spread(len(winners), _MOST_SPOTS))
             more = {
                 "within": within.get(threat),
                 "spots": list(filter(None, sampled)),
                 "detection_rate": min(rates, default=None),
-                "certified_map": verdict.metrics.map if is_proven else None,
+                "certified_map": verdict.metrics.map if is_proven else bound,
             }
             verdicts.append(verdict.model_copy(update=more))
         return list(cells.values()), verdicts
@@ -160,6 +166,14 @@ class Aggregator:
             "false_alarm_rate": self.plan.false_alarm_rate if name in self.thresholds else None,
         }
         return defense.model_copy(update=measured)
+
+    def _certified_map(self, pools: list[list[Outcome]]) -> float | None:
+        """The least over these sets of frames, which differ in depth only where boards stand."""
+        if not all(each.worst_case for pool in pools for each in pool):
+            return None
+        cases = ([each.worst_case for each in pool if each.worst_case] for pool in pools)
+        bounds = [certified_map(each, self.classes) for each in cases]
+        return min((bound for bound in bounds if bound is not None), default=None)
 
     def _success_rate(self, place: Place) -> float | None:
         clean, attacked = self._outcomes[place[0], CLEAN], self._outcomes[place]

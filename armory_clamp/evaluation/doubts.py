@@ -9,6 +9,7 @@ from armory_clamp.evaluation.verdict import FEWEST_SCENES, Verdict
 
 # With this share of its own clean mAP gone, a defense has failed, however weak the attacks were.
 _BROKEN = 0.5
+_TIGHT = 0.8  # the share of the worst case that is certified
 _FEWEST_STEPS = 10
 _MOST = 0.5  # of the frames
 _IN_THE_RUNNING = 0.1  # of clean mAP, above the worst case
@@ -38,8 +39,8 @@ class _Case:
             yield f"too few scenes ({results.scenes}, of the {FEWEST_SCENES} needed)"
         if self._map(NONE, CLEAN) < BLIND:
             yield "the detector finds next to nothing, even without a patch"
-        if verdict.certified_map is not None:
-            return  # no attack could do more
+        if verdict.certified_map and verdict.certified_map >= _TIGHT * (verdict.metrics.map or 0):
+            return  # no attack could do much more
         adaptive = [(attack, cell) for attack, cell in self._tried() if self._adapts(attack)]
         moving = [(attack, cell) for attack, cell in adaptive if _moved(cell)]
         if not adaptive:

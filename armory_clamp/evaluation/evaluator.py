@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -68,6 +68,8 @@ class Evaluator:
             scored = _score(self.defended(defense, told), attacked, footprint, task.detects)
             if not certifiable:
                 scored["certified"] = None
+            if moves_depth:
+                scored["certificate"] = None
             trace = made.trace if defense == task.made_against else None
             yield (
                 defense,
@@ -154,6 +156,8 @@ def _score(
     detector: Defended, frame: Frame, footprint: np.ndarray, detects: bool
 ) -> dict[str, Any]:
     """A record's fields for what the defended detector makes of a frame."""
+    # A new `Depth`, so that no work which a defense has kept for the old one shortens its time.
+    frame = replace(frame, depth=frame.depth and replace(frame.depth))
     view, seed = View.of_frame(frame, detector.device), _scoring_seed(frame)
     scored: dict[str, Any] = {"patch_pixels": footprint.sum()}
     if detects:
@@ -164,6 +168,7 @@ def _score(
         scored["defense_ms"] = (time.perf_counter() - began - timed.first_call_seconds) * 1000
         scored["alarm"] = None if alarm is None else alarm.item()
         scored |= {name: values.tolist() for name, values in found.as_dict().items()}
+        scored["certificate"] = detector.certificate(view)
     with detector.seeded(seed):
         scored["pixels_changed"] = count_changes(detector.changes(view), footprint)
         mask = detector.certified_mask(view)

@@ -1,6 +1,7 @@
 """Hashes of everything that can affect a result: objects, their code, files and the machine."""
 
 import ast
+import copyreg
 import functools
 import hashlib
 import importlib.metadata
@@ -183,7 +184,8 @@ class _Walk:
     def _pickled_state(self, value: Any) -> list[Any]:
         """What pickling would keep, which covers slots and the types of C extensions."""
         try:
-            reduced = value.__reduce_ex__(4)
+            registered = copyreg.dispatch_table.get(type(value))  # as for a compiled pattern
+            reduced = registered(value) if registered else value.__reduce_ex__(4)
         except Exception:  # any library may refuse in its own way
             self.opaque = self.opaque or type(value).__qualname__
             return []

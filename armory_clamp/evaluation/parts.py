@@ -50,15 +50,22 @@ class ThreatenedAttack:
         return objects_of(target, frame.classes)
 
 
-def build_defense(name: str, entry: DefenseEntry, fitting_frames: FittingFrames) -> Defense:
-    """One that takes `fit_on`, and is given no profile, is fitted on the study's frames."""
+def build_defense(
+    name: str, entry: DefenseEntry, fitting_frames: FittingFrames, detector: Defended
+) -> Defense:
+    """One that takes `fit_on`, and is given no profile, is fitted on the study's frames.
+
+    If it also takes `for_detector`, it is given the detector.
+    """
     section, found = f"defenses.{name}", entry.find(f"defenses.{name}")
     if entry.given is None and _is_a_builder(found, entry):
-        more = {}
+        more: dict[str, Any] = {}
         if named := entry.kwargs.get("fit_on"):
             more["fit_on"] = fitting_frames([named] if isinstance(named, str | Path) else named)
         elif _takes_frames(entry) and (sources := fitting_frames(None)):
             more["fit_on"] = sources
+        if more and "for_detector" in _parameters(found):
+            more["for_detector"] = detector
         found = entry.build(section, **more)
     elif entry.kwargs:
         found = partial(found, **entry.kwargs)
@@ -112,7 +119,7 @@ def _is_a_builder(found: Any, entry: DefenseEntry) -> bool:
         if parameter.default is parameter.empty
         and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
-    return set(needed[len(entry.args) :]) <= {*entry.kwargs, "fit_on"}
+    return set(needed[len(entry.args) :]) <= {*entry.kwargs, "fit_on", "for_detector"}
 
 
 def _parameters(builder: Any) -> dict[str, inspect.Parameter]:

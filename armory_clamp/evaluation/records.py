@@ -12,6 +12,7 @@ from armory_clamp._support.files import decoded, encoded, write_atomically
 from armory_clamp._support.settings import Settings
 from armory_clamp.attacks.places import Place
 from armory_clamp.attacks.trace import Trace
+from armory_clamp.certificate import Certificate
 from armory_clamp.classes import Classes
 from armory_clamp.evaluation.pixels import PixelsChanged
 from armory_clamp.frame import Detections
@@ -53,7 +54,7 @@ class Record(Settings):
     """A stored format; `docs/formats.md` describes it."""
 
     format: Literal["armory-clamp record"] = "armory-clamp record"
-    version: Literal[1, 2] = 2  # version 2 only added keys
+    version: Literal[1, 2, 3] = 3  # each only added keys
     key: str
     patch: Patch = Patch()
     place: Place | None = None
@@ -64,6 +65,7 @@ class Record(Settings):
     patch_pixels: int = 0
     pixels_changed: dict[str, PixelsChanged] = Field(default={})
     certified: bool | None = None
+    certificate: Certificate | None = None
     alarm: float | None = None
     defense_ms: float = 0
 

@@ -85,7 +85,9 @@ class Setup:
         defenses, self.defense_ids = {}, {NONE: digest(None)}
         for name, entry in plan.defenses.items():
             if entry:
-                defense = private_copy(build_defense(name, entry, fitting_frames), detector.device)
+                defense = private_copy(
+                    build_defense(name, entry, fitting_frames, detector), detector.device
+                )
                 named = [entry.args, entry.kwargs | {"fit_on": None, "profile": None}]
                 self.defense_ids[name] = self._identity(name, defense, named, defense.files())
                 defenses[name] = defense

@@ -44,4 +44,4 @@ def defended_detector(
     def fitting_frames(paths: list[Any] | None) -> list[Source]:
         return [Relabelled(open_for_fitting(path), CARLA) for path in paths or ()]
 
-    return defend(detector, build_defense("defense", entry, fitting_frames))
+    return defend(detector, build_defense("defense", entry, fitting_frames, detector))

@@ -74,6 +74,8 @@ def verdict_lines(results: StudyResults) -> list[str]:
             f"{line.name}, under {verdict.threat}: worst-case mAP {worst_case_text(verdict)}, "
             f"from {figure(clean.metrics.map if clean else None, '.3f')}."
         )
+        if verdict.certified_map is not None:
+            lines.append(f"  Certified: at least {verdict.certified_map:.3f}, given the depth.")
         if verdict.inconclusive:
             lines.append(f"  Inconclusive: {'; '.join(verdict.inconclusive)}.")
         lines.append(f"  {line.limits}")
@@ -120,6 +122,8 @@ def _line(results: StudyResults, verdict: Verdict) -> Headline:
     proven = [cell.certified for cell in cells if cell.certified is not None]
     if len(proven) == len(cells):
         summary += f" In {min(proven):.0%} of frames, no RGB patch at this site can matter."
+    elif verdict.certified_map is not None:
+        summary += f" Given the depth, no RGB can take it below {verdict.certified_map:.3f}."
     defense = next(each for each in results.defenses if each.name == verdict.defense)
     if verdict.detection_rate is not None:
         summary += (

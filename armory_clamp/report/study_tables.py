@@ -73,6 +73,8 @@ def _verdicts(results: StudyResults, with_reasons: bool) -> Table:
     costs = {defense.name: defense.milliseconds for defense in results.defenses}
     header = ["Defense", "Threat model", "Set by", "Clean mAP", "Worst-case mAP", "95% interval"]
     doubts = with_reasons and any(verdict.inconclusive for verdict in results.verdicts)
+    proves = any(verdict.certified_map is not None for verdict in results.verdicts)
+    header += ["Certified mAP"] if proves else []
     wholes = {(verdict.defense, verdict.threat) for verdict in results.verdicts}
     rows = [
         [
@@ -84,6 +86,7 @@ def _verdicts(results: StudyResults, with_reasons: bool) -> Table:
             figure(_map(results, verdict.defense, CLEAN), ".3f"),
             worst_case_text(verdict),
             interval_text(verdict.interval),
+            *([figure(verdict.certified_map, ".3f", "")] if proves else []),
             f"{verdict.most_hallucinations:.2f}",
             figure(costs[verdict.defense], ".1f", ""),
             *(["; ".join(verdict.inconclusive)] if doubts else []),

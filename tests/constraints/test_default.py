@@ -150,9 +150,9 @@ def test_nothing_inside_the_certified_mask_has_any_effect(strict, detector, inde
     assert all(np.array_equal(first[key], second[key]) for key in first)
 
 
-def test_only_a_strict_fill_that_runs_first_certifies(strict, default_profile, street):
+def test_only_a_strict_fill_that_runs_first_certifies(strict, surface_profile, street):
     x = street.as_input()[None]
-    assert DistributionClamp(default_profile).certified(x) is None
+    assert DistributionClamp(surface_profile).certified(x) is None
     assert DistributionClamp(strict, constraints=["texture", "surface"]).certified(x) is None
 
 
@@ -225,8 +225,8 @@ def test_frames_held_back_overrule_a_threshold_that_fails_on_them():
     assert [texture.min_energy for texture in chosen] == [376, 832]
 
 
-def test_boxes_keep_objects_and_drop_what_depth_contradicts(default_profile, street):
-    boxes = default_profile.constraints[-1]
+def test_boxes_keep_objects_and_drop_what_depth_contradicts(surface_profile, street):
+    boxes = surface_profile.constraints[-1]
     names = [street.classes[label] for label in street.objects.labels]
     assert boxes.keeps(street.objects.boxes, names, street.depth).all()
     assert not boxes.keeps(np.float32([[350, 530, 380, 580]]), ["pedestrian"], street.depth).any()
@@ -251,15 +251,15 @@ def test_defend_applies_the_box_constraint_and_leaves_the_estimator_bare(detecto
 
 
 def test_fitted_frames_are_refused_under_any_name_and_other_data_is_noticed(
-    default_profile, street, tmp_path
+    surface_profile, street, tmp_path
 ):
     write_coco(tmp_path, [replace(SyntheticStreets(split="train")[1], name="renamed")])
     with pytest.raises(InputError, match="renamed: the profile was fitted on this frame"):
-        refuse_if_fitted_on(default_profile, FrameFolder(tmp_path)[0])
-    refuse_if_fitted_on(default_profile, street)
-    assert suitability_warnings(default_profile, [street]) == []
+        refuse_if_fitted_on(surface_profile, FrameFolder(tmp_path)[0])
+    refuse_if_fitted_on(surface_profile, street)
+    assert suitability_warnings(surface_profile, [street]) == []
     other = replace(street, rgb=with_noise(street.rgb, 0, 0, 300), depth=None)
-    lacking, shifted = suitability_warnings(default_profile, [other])
+    lacking, shifted = suitability_warnings(surface_profile, [other])
     assert "leaves surface and boxes idle" in lacking
     assert "`texture` flags 1" in shifted
 

@@ -36,7 +36,7 @@ def test_a_version_1_profile_opens(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda p: p.update(version=4), "profile version 4"),
+        (lambda p: p.update(version=5), "profile version 5"),
         (lambda p: p.pop("format"), "not a profile"),
         (lambda p: p["constraints"][0].update(min_aera=1), "unknown setting .*min_aera"),
         (lambda p: p["constraints"][0].update(median=4), "median must be odd"),
@@ -60,8 +60,8 @@ def test_constraints_are_picked_from_a_profile_and_overridden(profile):
 
 
 def test_a_fit_is_cached_until_the_frames_or_settings_change(tmp_path, monkeypatch):
-    fits, calibrate = [], calibration.calibrate
-    monkeypatch.setattr(calibration, "calibrate", lambda *a: fits.append(1) or calibrate(*a))
+    fits, calibrate = [], calibration._on_pixels
+    monkeypatch.setattr(calibration, "_on_pixels", lambda *a: fits.append(1) or calibrate(*a))
 
     def valid_bins(choices=None):
         colour = select_profile(None, tmp_path, choices, "test", "paper").constraints[-1]

@@ -129,7 +129,7 @@ def test_sizes_are_converted_only_between_known_cameras():
 def test_a_profile_keeps_the_camera_that_it_was_fitted_on(streets):
     def fitted(focal):
         frames = [replace(each, depth=replace(each.depth, focal=focal)) for each in streets[:2]]
-        surface, _, boxes = calibrate([FrameList(frames)]).constraints
+        surface, _, boxes = calibrate([FrameList(frames)], "surface").constraints
         return surface.focal, boxes.focal
 
     assert (fitted(160), fitted(None)) == ((400, 400), (800, None))

@@ -1,5 +1,6 @@
 """A record is reused only while nothing behind it has changed, and sharing a store loses none."""
 
+import re
 import threading
 from functools import partial
 from pathlib import Path
@@ -143,6 +144,12 @@ def test_so_is_a_file_that_a_defense_holds_the_name_of(tmp_path, named):
         file.write_text(content)
         hashes.append(identity(Holding(named(file)))[0])
     assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_a_compiled_pattern_is_hashed_by_its_text():
+    first, again, other = (identity(Holding(re.compile(text))) for text in "aab")
+    assert first == again != other
+    assert not first[1]
 
 
 def test_state_that_cannot_be_hashed_is_never_reused(streets):

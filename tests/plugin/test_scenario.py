@@ -233,12 +233,12 @@ def test_a_stock_attack_may_move_depth_only_where_the_threat_says_so(config, eva
 
 
 def test_a_stock_scenario_gets_a_whole_defense_through_its_model(
-    config, evaluate, default_profile, tmp_path, monkeypatch
+    config, evaluate, surface_profile, tmp_path, monkeypatch
 ):
     (tmp_path / "my_defense.py").write_text(example("NoSpecks"))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "my_defense", raising=False)
-    default_profile.save(tmp_path / "profile.json")
+    surface_profile.save(tmp_path / "profile.json")
     model = json.loads("{" + examples("docs/extending.md", "json")[1] + "}")["model"]
     config["dataset"] |= {"size": 2, "width": 320, "height": 240}
     config["defense"] = None

@@ -181,8 +181,7 @@ def test_the_readmes_way_from_ones_own_recording_detector_and_defense_to_a_verdi
     verdicts = {verdict["defense"]: len(verdict["attacks"]) for verdict in study["verdicts"]}
     assert verdicts == {"none": 1, "default": 2, "Blur": 2}
     default = next(cell for cell in study["cells"] if cell["defense"] == "default")
-    assert default["pixels_changed"]["surface"]["outside_patch"] > 10_000
-    assert "car" in default["metrics"]["ap_per_class"]
+    assert default["metrics"]["ap_per_class"]["car"] > 0.3  # from depth alone
     printed = capsys.readouterr().out
     assert "none: blind detector" in printed  # its weights are random
     assert "map to no class" not in printed

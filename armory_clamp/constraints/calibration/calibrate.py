@@ -12,27 +12,29 @@ import numpy as np
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import cache_folder
 from armory_clamp._support.sampling import spread
+from armory_clamp._support.seeds import seeded
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
-from armory_clamp.classes import pooled_classes
-from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Surface
+from armory_clamp.classes import Classes, pooled_classes
+from armory_clamp.constraints import DCT, HSV, AnyConstraint, ColorAnomaly, Fusion, Surface
 from armory_clamp.constraints.calibration import fitting
+from armory_clamp.constraints.calibration.choosing_say import Detect, Sighting, choose_say
 from armory_clamp.constraints.calibration.fitting import Budget
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.constraints.statistics import Statistics, picture_id
 from armory_clamp.datasets.base import Relabelled, Source
-from armory_clamp.frame import Frame
+from armory_clamp.frame import Detections, Frame
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Preset = Literal["default", "strict", "paper"]
+Preset = Literal["default", "surface", "strict", "paper"]
 PAPER: tuple[AnyConstraint, ...] = (DCT(), HSV(), ColorAnomaly())
 
 # A margin around objects would leave patches beside them uncertified.
 STRICT: dict[str, Any] = {"strict": True, "margin": 0}
 
-_FITTED = ("default", "strict")  # these read depth and labels too
+_FITTED = ("default", "surface", "strict")  # these read depth and labels too
 _SAMPLE = 48  # frames of each source that thresholds are chosen on
 _HELD_BACK = 4  # the last of this many equal parts, since neighbouring frames are alike
 
@@ -42,8 +44,64 @@ def calibrate(
     recipe: Preset | Sequence[AnyConstraint] = "default",
     budget: Budget | None = None,
     on_frame: Callable[[], None] = lambda: None,
+    *,
+    detector: Any = None,
+    depth_weights: Path | None = None,
 ) -> Profile:
-    """A preset's profile or, for given constraints, theirs with its palette filled in."""
+    """A preset's profile or, for given constraints, theirs with its palette filled in.
+
+    detector: the `Detector` to defend, whose clean accuracy the default's fusion must keep.
+    depth_weights: a depth model for that fusion, in place of the bundled one.
+    """
+    profile = _on_pixels(sources, recipe, budget, on_frame)
+    return (
+        with_fusion(profile, sources, detector, depth_weights) if recipe == "default" else profile
+    )
+
+
+def with_fusion(
+    profile: Profile, sources: Sequence[Source], detector: Any = None, weights: Path | None = None
+) -> Profile:
+    """If its frames have depth: a fusion fitted to them, which falls back on `profile`."""
+    if not any(each.reads_depth for each in profile.constraints):
+        if weights:
+            raise InputError(f"{weights}: a depth model needs frames with depth")
+        return profile
+    classes = pooled_classes([source.classes for source in sources])
+    fusion, detect = Fusion(weights=weights and weights.expanduser().resolve()), None
+    if detector is not None:
+        detect = _detecting(detector, classes)
+    frames = (each for _, each in _sampled([Relabelled(s, classes) for s in sources], lambda f: f))
+    sightings = [Sighting.of(frame, fusion, detect) for frame in frames if frame.depth]
+    budget = (profile.budget or Budget()).accuracy if detect else None
+    fusion = choose_say(sightings, classes, fusion, budget)
+    return profile.model_copy(update={"constraints": (fusion,), "fallback": profile.constraints})
+
+
+def _detecting(detector: Any, classes: Classes) -> Detect | None:
+    """Its detections under `classes`. None if there are none to tell its boxes by."""
+    import torch
+
+    from armory_clamp.models.relabelled import RelabelledDetector
+
+    if not (detector.has_names and classes):
+        return None
+    named = RelabelledDetector.by_name(detector, classes)
+
+    def detect(frame: Frame) -> Detections:
+        x = torch.from_numpy(frame.as_input()[None]).permute(0, 3, 1, 2).to(named.device)
+        with seeded(0):
+            return named.detect(named.input_of(x))
+
+    return detect
+
+
+def _on_pixels(
+    sources: Sequence[Source],
+    recipe: Preset | Sequence[AnyConstraint],
+    budget: Budget | None = None,
+    on_frame: Callable[[], None] = lambda: None,
+) -> Profile:
     classes = pooled_classes([source.classes for source in sources])
     sources = [Relabelled(source, classes) for source in sources]
     budget = (budget or Budget()) if recipe in _FITTED else None
@@ -81,7 +139,7 @@ def calibrate(
 
 
 def cached_profile(sources: Sequence[Source], recipe: Preset | Sequence[AnyConstraint]) -> Profile:
-    """`calibrate`, done once for the same frames, settings and code."""
+    """`calibrate` without a fusion, done once for the same frames, settings and code."""
     folder = cache_folder()
     key = hashlib.sha256(
         repr((recipe, [(each.rgb_digest(), each.classes) for each in sources])).encode()
@@ -95,7 +153,7 @@ def cached_profile(sources: Sequence[Source], recipe: Preset | Sequence[AnyConst
         profile = Profile.load(path)
         log.info("Using the cached profile %s", path)
     except InputError:
-        profile = calibrate(sources, recipe)
+        profile = _on_pixels(sources, recipe)
         profile.save(path)
         log.info("Fitted and cached the profile %s", path)
     return profile
@@ -116,11 +174,14 @@ def _chosen(sources: Sequence[Source], budget: Budget, strict: bool) -> list[Any
     ):
         parts[is_held_back].append(found)
 
-    changes = STRICT if strict else {}
-    return [
-        c.model_copy(update=changes) if isinstance(c, Surface) else c
-        for c in fitting.choose(parts[0], parts[1], surface, budget, focal)
-    ]
+    chosen = fitting.choose(parts[0], parts[1], surface, budget, focal)
+    if not strict:
+        return chosen
+    if not isinstance(chosen[0], Surface):
+        raise InputError(
+            "the preset 'strict' would erase labelled objects that depth does not show"
+        )
+    return [chosen[0].model_copy(update=STRICT), *chosen[1:]]
 
 
 def _sampled(

@@ -20,14 +20,19 @@ from armory_clamp.frame import Frame
 _ENERGIES = (300 * 1.12 ** np.arange(40)).round()
 _AREAS = (3, 4.5, 7, 10, 15, 25)
 _NO_OUTLINE = 0.1  # a labelled object with less is not in the depth map at all
+_SEEN_IN_DEPTH = 0.8  # the share of labelled objects that must have one
 _FEWEST_FOR_SIZES = 10
 
 
 class Budget(Settings):
-    """The shares of clean pixels that `texture`, and of objects that the others, may wrong."""
+    """The shares of clean pixels that `texture`, and of objects that the others, may wrong.
+
+    `accuracy` is the AP that `fusion` may cost a class.
+    """
 
     pixels: float = Field(default=0.001, ge=0, le=0.05)
     objects: float = Field(default=0.02, ge=0, le=0.2)
+    accuracy: float = Field(default=0.01, ge=0, le=1)
 
 
 @dataclass
@@ -90,12 +95,13 @@ def evidence(frame: Frame, surface: Surface | None, focal: float | None = None) 
         surface.model_copy(update={"min_area": area}).flag(frame.rgb, frame.depth)
         for area in _AREAS
     ]
-    usable = np.isin(labels, list(frame.classes)) & seen.has_depth & (seen.outline >= _NO_OUTLINE)
+    labelled = np.isin(labels, list(frame.classes)) & seen.has_depth
+    usable = labelled & (seen.outline >= _NO_OUTLINE)
     found.names = [frame.classes[label] for label in labels[usable].tolist()]
     found.outlines = seen.outline[usable].tolist()
     found.on_surface = seen.on_surface[usable].tolist()
     found.sizes = np.column_stack([seen.near_size, seen.far_size])[usable].tolist()
-    for box in boxes[usable]:
+    for box in boxes[labelled]:
         left, top, right, bottom = (box + (np.roll(box, 2) - box) / 3).astype(int)
         found.covered.append(
             [mask[top : bottom + 1, left : right + 1].mean() > 0.5 for mask in masks]
@@ -120,10 +126,15 @@ def choose(
     loud = [np.mean([frame.loud for frame in part], axis=0) for part, _ in parts]
     texture = Texture(min_energy=first_within(_ENERGIES.tolist(), loud, budget.pixels))
     if surface is None:
-        return [texture]
+        return [texture.model_copy(update={"spares_objects": False})]
     frames = [*fitting, *held_back]
-    if not (names := np.array(_pooled(frames, "names"))).size:
+    names, labelled = np.array(_pooled(frames, "names")), len(_pooled(frames, "covered"))
+    if not labelled:
         return [surface, texture, Boxes(surface=surface)]
+    if len(names) < _SEEN_IN_DEPTH * labelled:  # so `boxes` would drop real objects
+        hidden = np.mean(_pooled(frames, "covered"), axis=0)
+        spared = surface.model_copy(update={"min_area": _AREAS[hidden.argmin()]})
+        return [spared, texture] if hidden.min() <= 2 * budget.objects else [texture]
     covered = [np.mean(_pooled(part, "covered") or [[0] * len(_AREAS)], 0) for part, _ in parts]
     surface = surface.model_copy(update={"min_area": first_within(_AREAS, covered, budget.objects)})
 

@@ -7,8 +7,14 @@ from typing import Any, get_args
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import find
 from armory_clamp._support.settings import parse
-from armory_clamp.constraints import AnyConstraint, Constraint, Surface
-from armory_clamp.constraints.calibration.calibrate import PAPER, STRICT, Preset, cached_profile
+from armory_clamp.constraints import AnyConstraint, Constraint, Fusion, Surface
+from armory_clamp.constraints.calibration.calibrate import (
+    PAPER,
+    STRICT,
+    Preset,
+    cached_profile,
+    with_fusion,
+)
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets.base import Frames
 from armory_clamp.datasets.selection import fitting_sources
@@ -21,6 +27,7 @@ _KINDS = {kind().kind: kind for kind in get_args(AnyConstraint)}
 # What a preset sets even if nothing is fitted.
 UNFITTED: dict[Preset, tuple[AnyConstraint, ...]] = {
     "default": (),
+    "surface": (),
     "paper": PAPER,
     "strict": (Surface(**STRICT),),
 }
@@ -32,6 +39,7 @@ def select_profile(
     choices: Sequence[Choice] | None,
     owner: str,
     preset: Preset | None = None,
+    detector: Any = None,
 ) -> Profile:
     """The profile that `DistributionClamp`'s arguments describe. Errors name `owner`."""
     if profile is not None and (fit_on is not None or preset):
@@ -48,6 +56,12 @@ def select_profile(
         if chosen and papers == chosen:
             return cached_profile(sources, chosen)
         profile = cached_profile(sources, preset or "default")
+        fusions = [each for each in chosen if isinstance(each, Fusion)]
+        needs_a_say = any("say" not in each.model_fields_set for each in fusions)
+        if preset in (None, "default") and (not chosen or needs_a_say):
+            profile = with_fusion(
+                profile, sources, detector, fusions[0].weights if fusions else None
+            )
         if papers:  # a palette needs a pass of its own
             both = profile.constraints + cached_profile(sources, papers).constraints
             profile = profile.model_copy(update={"constraints": both})
@@ -55,9 +69,9 @@ def select_profile(
         if profile is None:
             raise InputError(f"{owner}: give `profile` or `fit_on`")
         return profile
-    available = profile.constraints if profile else UNFITTED[preset or "default"]
+    available = profile.constraints + profile.fallback if profile else UNFITTED[preset or "default"]
     picked = [_choose(choice, available, owner) for choice in choices]
-    about: dict[str, Any] = dict(profile or ())
+    about: dict[str, Any] = dict(profile or ()) | {"fallback": ()}
     ours = [each for each in picked if type(each) in _KINDS.values()]
     if ours or not picked:  # the format knows only our own
         parse(Profile, about | {"constraints": ours}, owner)
