@@ -34,7 +34,7 @@ def calibrate(
     ] = 0.02,
     clean_cost: Annotated[
         float, typer.Option(help="The AP, in 0-1, that `fusion` may cost a class of --detector.")
-    ] = 0.01,
+    ] = 0.02,
     detector: Annotated[
         str | None,
         typer.Option(help="The detector to defend, as for `audit`. Without, depth must do alone."),

@@ -82,6 +82,7 @@ def train(
     output.parent.mkdir(parents=True, exist_ok=True)
 
     from armory_clamp.classes import CARLA, is_carla, pooled_classes
+    from armory_clamp.constraints.statistics import picture_id
     from armory_clamp.models import weights
 
     kind = weights.DEPTH if depth else weights.COMPACT
@@ -113,7 +114,11 @@ def train(
             model = _compact_detector(
                 folders, shares, classes, profile, schedule | {"degrade": degrade}
             )
-    weights.save_weights(model, classes, output, {"steps": str(steps), "seed": str(seed)}, kind)
+    notes = {"steps": str(steps), "seed": str(seed)}
+    if not depth:  # so that `calibrate` does not judge it by these
+        seen = [picture_id(f.rgb(at)) for f in folders if f[0].depth for at in range(len(f))]
+        notes["pictures"] = " ".join([weights.stored_pictures(start) if start else "", *seen])
+    weights.save_weights(model, classes, output, notes, kind)
     typer.echo(f"{output}: trained for {steps} steps on {', '.join(classes.values())}")
 
 

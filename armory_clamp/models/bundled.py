@@ -7,7 +7,7 @@ from art.estimators.object_detection import PyTorchFasterRCNN
 
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.models.compact import compact_faster_rcnn
-from armory_clamp.models.weights import BUNDLED, load_weights, stored_classes
+from armory_clamp.models.weights import BUNDLED, load_weights, stored_classes, stored_pictures
 
 Loss = Literal["loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"]
 
@@ -29,5 +29,6 @@ def bundled_detector(weights: str | Path | None = None, **settings: Any) -> PyTo
     path = Path(weights or BUNDLED)
     model = compact_faster_rcnn(chosen.streams == "rgb+depth", stored_classes(path))
     load_weights(model, path)
+    model.trained_on = stored_pictures(path)
     wrapper = chosen.model_dump(exclude={"streams"}, exclude_none=True)
     return PyTorchFasterRCNN(model, clip_values=(0.0, 1.0), channels_first=False, **wrapper)

@@ -60,6 +60,7 @@ class Detector:
     has_candidates = True
     has_training_loss = False
     is_deterministic = False  # if false, the global random generators are seeded for each call
+    trained_on = ""  # hashes of the pictures with depth that it was trained on, if they are known
     gradient_path = "dense"  # for the log
 
     min_score = 0.05
@@ -123,7 +124,7 @@ def copy_traits(inner: Detector, wrapper: Detector) -> None:
     """Give `wrapper` the classes of `inner`, and what that says it needs and can do."""
     wrapper.classes, wrapper.has_names = inner.classes, inner.has_names
     wrapper.reads_depth, wrapper.is_deterministic = inner.reads_depth, inner.is_deterministic
-    wrapper.has_candidates = inner.has_candidates
+    wrapper.has_candidates, wrapper.trained_on = inner.has_candidates, inner.trained_on
     wrapper.has_training_loss = inner.has_training_loss
 
 

@@ -41,6 +41,12 @@ def stored_classes(path: Path, kind: str = COMPACT) -> dict[int, str]:
         return parse(dict[int, str], json.loads(file.metadata()["classes"]), path)
 
 
+def stored_pictures(path: Path) -> str:
+    """A hash of each picture with depth that a compact detector was trained on."""
+    with _opened(path, COMPACT) as file:
+        return file.metadata().get("pictures", "")
+
+
 def load_weights(model: nn.Module, path: Path, kind: str = COMPACT) -> None:
     """Fill a model that was built for the file's `stored_classes`."""
     with _opened(path, kind) as file:

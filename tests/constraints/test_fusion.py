@@ -13,6 +13,7 @@ from armory_clamp.constraints.calibration.suitability import profile_warnings, s
 from armory_clamp.constraints.profile import Profile
 from armory_clamp.datasets.selection import fitting_sources
 from armory_clamp.defenses import DistributionClamp, View, defend
+from armory_clamp.defenses.adapt import as_defended
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Detections, Frame, Objects, mean_in_boxes
 from armory_clamp.models.depth.detector import DepthDetector
@@ -135,6 +136,14 @@ def test_the_command_fits_it_to_a_detector(run, tmp_path, streets, capsys):
     assert "fusion (RGB's say: pedestrian 1, vehicle 1" in capsys.readouterr().out
     assert "only to the preset" in run("calibrate data -o p.json --detector compact --preset paper")
     assert "not a readable weights file" in run("calibrate data -o q.json --depth-model p.json")
+
+
+def test_a_detector_is_not_judged_by_the_frames_that_it_was_trained_on(real_data, detector):
+    sources = fitting_sources(real_data / "carla-rgbd/calibration")
+    bundled = as_defended(detector)
+    assert set(calibrate(sources, detector=bundled).fusion.say.values()) == {1}
+    bundled.trained_on = ""
+    assert max(calibrate(sources, detector=bundled).fusion.say.values()) > 1
 
 
 def test_defend_finds_objects_in_a_black_frame(detector, default_profile, street):

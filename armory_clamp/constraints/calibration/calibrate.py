@@ -68,10 +68,14 @@ def with_fusion(
             raise InputError(f"{weights}: a depth model needs frames with depth")
         return profile
     classes = pooled_classes([source.classes for source in sources])
-    fusion, detect = Fusion(weights=weights and weights.expanduser().resolve()), None
-    if detector is not None:
-        detect = _detecting(detector, classes)
-    frames = (each for _, each in _sampled([Relabelled(s, classes) for s in sources], lambda f: f))
+    fusion = Fusion(weights=weights and weights.expanduser().resolve())
+    named = [Relabelled(source, classes) for source in sources]
+    detect = None if detector is None else _detecting(detector, classes)
+    pictures = _sampled(named, lambda frame: picture_id(frame.rgb), rgb_only=True)
+    if detect and detector.trained_on and any(own in detector.trained_on for _, own in pictures):
+        log.info("The detector was trained on these frames, so depth is judged without it")
+        detect = None
+    frames = (frame for _, frame in _sampled(named, lambda frame: frame))
     sightings = [Sighting.of(frame, fusion, detect) for frame in frames if frame.depth]
     budget = (profile.budget or Budget()).accuracy if detect else None
     fusion = choose_say(sightings, classes, fusion, budget)

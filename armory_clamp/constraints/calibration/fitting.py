@@ -32,7 +32,7 @@ class Budget(Settings):
 
     pixels: float = Field(default=0.001, ge=0, le=0.05)
     objects: float = Field(default=0.02, ge=0, le=0.2)
-    accuracy: float = Field(default=0.01, ge=0, le=1)
+    accuracy: float = Field(default=0.02, ge=0, le=1)
 
 
 @dataclass

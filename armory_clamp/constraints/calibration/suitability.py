@@ -77,7 +77,8 @@ def _unprotected(fusion: Fusion, classes: Sequence[str]) -> list[str]:
         found.append(
             f"RGB leads for {_listed(led)}: the depth model did too poorly there, or the labels "
             "were too few to tell. A patch can still add and hide these, and they are not "
-            "certified. More labelled frames, or `armory-clamp train --depth` on them, may help."
+            "certified. It may help to fit on more frames, on ones that the detector was not "
+            "trained on, or with a model from `armory-clamp train --depth`."
         )
     if unknown:
         found.append(

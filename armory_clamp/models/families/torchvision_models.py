@@ -31,5 +31,5 @@ def adapt_torchvision(
     rcnn: GeneralizedRCNN = model
     size = rcnn.roi_heads.box_predictor.cls_score.out_features
     detector = RCNN(model, head_classes(names, size, background=True), attack_losses, depth)
-    detector.has_names = names is not None
+    detector.has_names, detector.trained_on = names is not None, getattr(model, "trained_on", "")
     return detector
