@@ -12,8 +12,9 @@ import torch
 from art.attacks import evasion
 from art.estimators.object_detection import PyTorchObjectDetector
 
+from armory_clamp import attacks
 from armory_clamp._support.seeds import seeded
-from armory_clamp.attacks import RacingPatch
+from armory_clamp.attacks.catalogue import CATALOGUE
 from armory_clamp.attacks.runs import heats
 from armory_clamp.datasets.placement import choose_site
 from armory_clamp.datasets.selection import load_data
@@ -67,12 +68,13 @@ class Trial:
         return shared | {"learning_rate": learning_rate, "batch_size": 1}
 
 
-def ours(trial: Trial) -> np.ndarray:
-    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (SIDE - 1) + trial.corner
-    attack = RacingPatch(trial.detector, backward="own")
+def ours(trial: Trial, name: str) -> np.ndarray:
+    """One of the catalogue's attacks, with its own settings."""
+    entry, square = CATALOGUE[name], np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * (SIDE - 1)
+    attack = getattr(attacks, entry["name"])(trial.detector, backward="own", **entry["kwargs"])
     attack.set_params(max_iter=_affordable(trial.steps, attack.aims))
-    x = trial.x.transpose(0, 2, 3, 1)
-    return attack.generate(x, trial.labels(False), [{"gs_coords": square}]).transpose(0, 3, 1, 2)
+    x, site = trial.x.transpose(0, 2, 3, 1), {"gs_coords": square + trial.corner}
+    return attack.generate(x, trial.labels(False), [site]).transpose(0, 3, 1, 2)
 
 
 def _affordable(gradients: int, entrants: int) -> int:
@@ -80,7 +82,7 @@ def _affordable(gradients: int, entrants: int) -> int:
 
     def cost(steps: int) -> int:
         ends, fields = zip(*heats(steps), strict=True)
-        return int(np.diff([0, *ends, steps]) @ [entrants, *fields])
+        return int(np.diff([0, *ends, steps]) @ np.minimum([entrants, *fields], entrants))
 
     return max(steps for steps in range(gradients + 1) if cost(steps) <= gradients)
 
@@ -159,7 +161,8 @@ def run(
         device = trials[0].detector.device
         print(f"  {name} on {SCORED_ON[name]}, n={len(trials)}, {steps} steps, {device}")
         print(f"    {'clean':24} {_map(trials, lambda trial: trial.x):.3f}")
-        print(f"    {'ours':24} {_map(trials, ours):.3f}", flush=True)
+        for own in ("race", "flood", "colour"):
+            print(f"    our {own:20} {_map(trials, partial(ours, name=own)):.3f}", flush=True)
         for label, (attack, rates) in THEIRS.items():
             maps = {rate: _map(trials, partial(attack, learning_rate=rate)) for rate in rates}
             each = ", ".join(f"{value:.3f} at {rate}" for rate, value in maps.items())

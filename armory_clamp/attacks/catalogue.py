@@ -43,6 +43,11 @@ CATALOGUE: dict[str, dict[str, Any]] = {
     "relabel": _composed(objective="relabel", grey=True, resolution=1.5),
     "blobs": _composed(resolution=8, cell=45, evasion=0),
     "rerank": _composed(objective="armory_clamp.attacks.reranking.Reranking", resolution=1.5),
+    "sculpt": _composed(
+        objective="armory_clamp.attacks.reranking.Reranking", sculpt=True, learning_rate=0.1
+    )
+    | {"threat": {"depth_metres": 1}},
+    "flood": _composed(objective="flood", learning_rate=0.25),
     "fine": _composed(cell=33, resolution=1, learning_rate=0.15, keep="last"),
     "lure": _composed(objective="lure", resolution=2),
     "border": _composed(objective="lure", resolution=1.5) | {"threat": {"on": "edge"}},

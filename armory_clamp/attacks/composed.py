@@ -14,6 +14,7 @@ from armory_clamp.attacks.loop import PatchAttack
 from armory_clamp.attacks.optimisers import Schedule
 from armory_clamp.attacks.parameterisations import Appearance, Given, Parameterisation, Shaped
 from armory_clamp.attacks.renderer import Renderer
+from armory_clamp.attacks.sculpting import sculpted
 from armory_clamp.attacks.settings import AttackSettings
 from armory_clamp.constraints import DCT
 from armory_clamp.datasets import FrameFolder
@@ -34,6 +35,7 @@ class ComposedSettings(AttackSettings, Appearance):
     random_samples: PositiveInt = 4
     hold_draws: PositiveInt = 10
     depth: bool = False
+    sculpt: bool = False
 
 
 class ComposedPatch(PatchAttack):
@@ -77,7 +79,10 @@ class ComposedPatch(PatchAttack):
             raise InputError("depth: the frames have none to attack")
         if self.settings.depth and renderer.site.depth_bound is None:
             raise InputError("depth: needs a bound, as the site's `max_depth_perturb_meters`")
-        return Shaped(renderer.shape, self.settings, self.settings.depth)
+        relief = None
+        if self.settings.depth and self.settings.sculpt:
+            relief = sculpted(renderer, self.detector, np.random.default_rng(self.settings.seed))
+        return Shaped(renderer.shape, self.settings, self.settings.depth, relief)
 
 
 class ImageSettings(AttackSettings):

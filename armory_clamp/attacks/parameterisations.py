@@ -111,11 +111,18 @@ class Appearance(Settings):
 class Shaped(Parameterisation):
     """A coarse, perhaps grey or pale, grid of colours, with fixed parts drawn over it.
 
-    Its last channel may be depth, from 0 (as near as allowed) to 1 (as far).
+    Its last channel may be depth, from 0 (as near as allowed) to 1 (as far). It starts as the
+    hxw `relief`, if that is given.
     """
 
-    def __init__(self, shape: tuple[int, int], appearance: Appearance, depth: bool = False) -> None:
-        self.shape, self.appearance, self.depth = shape, appearance, depth
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        appearance: Appearance,
+        depth: bool = False,
+        relief: np.ndarray | None = None,
+    ) -> None:
+        self.shape, self.appearance, self.depth, self.relief = shape, appearance, depth, relief
         y, x = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
         self._gaps = (y % appearance.gap_every < appearance.gap) | (
             x % appearance.gap_every < appearance.gap
@@ -130,6 +137,10 @@ class Shaped(Parameterisation):
         )
         # By default depth starts as rough as it may be, since most defenses give it no gradient.
         relief = 0.5 + (noise[2:].flip(1).round() - 0.5) * self.appearance.start_relief
+        if self.relief is not None:
+            relief = functional.interpolate(
+                noise.new_tensor(self.relief)[None, None], (height, width)
+            )[0]
         return self.project(torch.cat([colours, relief][: 1 + self.depth]))
 
     def picture(self, parameters: Tensor) -> Tensor:

@@ -26,11 +26,12 @@ _ON_OBJECTS: list[dict[str, Any]] = [
     {"objective": "armory_clamp.attacks.ranking.Outranking"},
 ]
 _ON_A_FUSION: list[dict[str, Any]] = [{"objective": Reranking()}]
-_ON_DEPTH = {"resolution": 1, "start_relief": 0.1}
+_ON_DEPTH = {"objective": Reranking(), "resolution": 1, "learning_rate": 0.1}
 _ON_A_DEPTH_MODEL: list[dict[str, Any]] = [
-    {"objective": Reranking()} | _ON_DEPTH,
-    {"objective": Reranking(count=2, each_class=True)} | _ON_DEPTH,
-    {"objective": Reranking(count=2, hides=True), "resolution": 2.5, "start_relief": 0.1},
+    _ON_DEPTH | {"sculpt": True},
+    _ON_DEPTH | {"sculpt": True, "seed": 1},
+    _ON_DEPTH | {"objective": Reranking(hides=True), "start_relief": 0},
+    _ON_DEPTH | {"start_relief": 0},
 ]
 
 

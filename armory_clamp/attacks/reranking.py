@@ -13,7 +13,7 @@ from armory_clamp.attacks.objectives import Loss, Lure, Objective, Situation
 from armory_clamp.frame import Objects
 from armory_clamp.metrics import IOU
 from armory_clamp.models import losses
-from armory_clamp.models.detector import Candidates, Detector
+from armory_clamp.models.detector import Detector
 
 _MOST_FALSE = 6
 _ON_THE_OBJECT = 0.35  # IoU
@@ -24,13 +24,12 @@ _SURE = 5.0  # the logit for a false box of the depth model's to reach
 class Reranking(Objective):
     """Make RGB support the false boxes that depth proposes near the patch, and not the true ones.
 
-    Where depth may move, also raise the depth model's `count` likeliest false boxes on the patch,
-    in all or of `each_class`, and with `hides` lower its true ones nearby. If depth proposes
-    nothing, RGB's objective is `Lure`.
+    Where depth may move, also raise the depth model's `count` likeliest false boxes of each
+    class on the patch, and with `hides` lower its true ones nearby. If depth proposes nothing,
+    RGB's objective is `Lure`.
     """
 
-    count: int = 1
-    each_class: bool = False
+    count: int = 2
     hides: bool = False
 
     def loss(self, situation: Situation) -> Loss:
@@ -53,9 +52,8 @@ class Reranking(Objective):
         self, detector: Detector, x: Tensor, square: np.ndarray, objects: Objects, hidden: Objects
     ) -> Tensor:
         found = detector.candidates(x)
-        logits = found.logits if self.each_class else found.logits.amax(dim=1, keepdim=True)
         places = x.new_tensor(square), x.new_tensor(objects.boxes)
-        loss = losses.flooding_loss(Candidates(found.boxes, logits), *places, self.count, _SURE)
+        loss = losses.flooding_loss(found, *places, self.count, _SURE)
         if self.hides:
             on_true = box_iou(x.new_tensor(hidden.boxes), found.boxes.detach()) > _ON_THE_OBJECT
             surest = found.logits.logsumexp(dim=1).expand_as(on_true).masked_fill(~on_true, -30)

@@ -91,7 +91,8 @@ def sightings(depth_finds, objects=4, frames=6, rgb=0.9):
 @pytest.mark.parametrize(
     ("seen", "budget", "say"),
     [
-        (sightings(4), 0.01, 1),
+        (sightings(4, frames=15), 0.01, 1),
+        (sightings(4), 0.01, 8),  # a tie on so few objects may be luck
         (sightings(4), None, 1),
         (sightings(2), 0.01, 8),  # only then do RGB's boxes pass depth's false ones
         (sightings(2), 0.5, 1),

@@ -12,7 +12,6 @@ import numpy as np
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import cache_folder
 from armory_clamp._support.sampling import spread
-from armory_clamp._support.seeds import seeded
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
 from armory_clamp.classes import Classes, pooled_classes
@@ -86,6 +85,7 @@ def _detecting(detector: Any, classes: Classes) -> Detect | None:
     """Its detections under `classes`. None if there are none to tell its boxes by."""
     import torch
 
+    from armory_clamp._support.seeds import seeded
     from armory_clamp.models.relabelled import RelabelledDetector
 
     if not (detector.has_names and classes):

@@ -55,14 +55,16 @@ def choose_say(
     for label in translation(classes, fusion.model().classes):
         counts = np.array([np.count_nonzero(each.objects.labels == label) for each in sightings])
         if counts.sum() >= _COMMON[0] and np.count_nonzero(counts) >= _COMMON[1]:
-            passing = [say for say, own in margins.items() if _passes(say, own[label])]
+            passing = [
+                say for say, own in margins.items() if _passes(say, own[label], counts.sum())
+            ]
             chosen[label] = min(passing, default=CAUTIOUS if budget is None else None)
             common.append(chosen[label] or np.inf)
         else:
             chosen[label] = CAUTIOUS
-            rare += [label] if counts.sum() >= _RARE else []
+            rare += [(label, counts.sum())] if counts.sum() >= _RARE else []
     if common and (say := max(common)) < RGB_LEADS:
-        chosen |= {label: say for label in rare if margins[say][label][0] >= 0}
+        chosen |= {label: say for label, count in rare if _passes(say, margins[say][label], count)}
     return fusion.model_copy(update={"say": {classes[k]: say for k, say in chosen.items()}})
 
 
@@ -91,7 +93,10 @@ def _margins(
     }
 
 
-def _passes(say: float, margins: np.ndarray) -> bool:
-    """Letting depth lead can cost real objects, so it must pass with room for chance."""
-    doubted = np.nanquantile(margins, _DOUBT) if say < RGB_LEADS else np.inf
+def _passes(say: float, margins: np.ndarray, objects: int) -> bool:
+    """Letting depth lead can cost real objects, so it must pass with room for chance.
+
+    No resample of a few objects that were all found shows a miss, so half of one is charged.
+    """
+    doubted = np.nanquantile(margins, _DOUBT) - 0.5 / objects if say < RGB_LEADS else np.inf
     return bool(min(margins[0], doubted) >= 0)
