@@ -6,6 +6,7 @@ import numpy as np
 from armory_clamp.depth import Depth
 
 _REACH = 8  # pixels; what is farther from any measurement stays the far plane
+_WIDE = 7  # pixels
 _SPARSE = 0.5  # the share of measurements with none below them
 
 
@@ -26,6 +27,11 @@ def hole_sources(depth: Depth, levels: np.ndarray) -> np.ndarray | None:
         holes = levels >= 255
     elif depth.encoding == "metres":
         holes = ~(depth.values > 0)
+        # A wide one is the sky, and filling its rim would swell whatever stands against it.
+        wide = cv2.morphologyEx(
+            holes.view(np.uint8), cv2.MORPH_OPEN, np.ones((_WIDE,) * 2, np.uint8)
+        )
+        holes &= wide == 0
     else:
         return None
     if holes.all() or not holes.any():

@@ -29,7 +29,7 @@ _ON_A_FUSION: list[dict[str, Any]] = [{"objective": Reranking()}]
 _ON_DEPTH = {"objective": Reranking(), "resolution": 1, "learning_rate": 0.1}
 _ON_A_DEPTH_MODEL: list[dict[str, Any]] = [
     _ON_DEPTH | {"sculpt": True},
-    _ON_DEPTH | {"sculpt": True, "seed": 1},
+    _ON_DEPTH | {"sculpt": True, "seed": 1, "learning_rate": 0.03},
     _ON_DEPTH | {"objective": Reranking(hides=True), "start_relief": 0},
     _ON_DEPTH | {"start_relief": 0},
 ]

@@ -42,7 +42,8 @@ def test_reranking_breaks_a_fusion_that_gives_rgb_too_much_say(frames):
 
 
 def test_sculpting_breaks_it_when_depth_may_move_far_and_the_gradient_adds_to_that(frames):
-    attack = {"like": "sculpt", "threat": {"depth_metres": 5, "size": 90}}
+    attack = {"like": "sculpt", "kwargs": {"learning_rate": 0.02}}
+    attack["threat"] = {"depth_metres": 3, "size": 90}
     moving, still = damages(frames[:1], fusion(0), attack, {}, 15)
     assert still > 0.3
     assert moving > still + 0.05

@@ -161,6 +161,8 @@ def test_lidar_is_filled_alike_as_metres_and_as_log_grey_but_the_sky_is_not(fram
     assert np.median(abs(filled - depth.values)[350:]) < 1
     assert abs(filled_levels(Depth(sparse.log_grey(), "log")) - filled).max() <= 0.51
     assert np.array_equal(filled_levels(depth), depth.values)
+    no_sky = Depth(np.where(depth.values == 255, 0, depth.metres()), "metres")
+    assert (abs(filled_levels(no_sky) - depth.values) > 1).mean() < 0.003
 
 
 def test_rendered_crops_are_seeded_fresh_and_labelled_as_the_model_sees_them(crops, model):
