@@ -194,12 +194,11 @@ class DistributionClamp(Defense, PreprocessorPyTorch):
 
     def changes(self, view: View) -> dict[str, np.ndarray]:
         depth = self._depth(view)
-        (replaced,) = (self if depth else self.fallback())._clamped(channels_last(view.rgb), depth)[
-            1
-        ]
-        groups = {
-            one.kind: [each for each in replaced if each.kind == one.kind] for one in replaced
-        }
+        defense = self if depth else self.fallback()
+        if not (kinds := [each.kind for each in defense.constraints if each.changes_pixels]):
+            return {ALL: np.zeros(view.rgb.shape[2:], bool)}
+        (replaced,) = defense._clamped(channels_last(view.rgb), depth)[1]
+        groups = {kind: [each for each in replaced if each.kind == kind] for kind in kinds}
         return {kind: changed_pixels(group) for kind, group in (groups | {ALL: replaced}).items()}
 
     def for_frame(self, footprint: np.ndarray) -> Self:
