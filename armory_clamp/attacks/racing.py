@@ -15,9 +15,9 @@ from armory_clamp.frame import Frame, Objects
 _ENTRANTS: list[dict[str, Any]] = [
     {"objective": "hallucinate"},
     {"objective": "lure"},
-    {"objective": "hallucinate", "cell_scale": 1.6, "resolution": 1, "learning_rate": 0.15},
+    {"objective": "hallucinate", "cell_scale": 1.6, "resolution": 1, "learning_rate_scale": 0.5},
     {"objective": "hide"},
-    {"objective": "flood", "resolution": 1, "learning_rate": 0.25},
+    {"objective": "flood", "resolution": 1, "learning_rate_scale": 5 / 6},
 ]
 _ON_OBJECTS: list[dict[str, Any]] = [
     {"objective": "hallucinate"},
@@ -26,10 +26,10 @@ _ON_OBJECTS: list[dict[str, Any]] = [
     {"objective": "armory_clamp.attacks.ranking.Outranking"},
 ]
 _ON_A_FUSION: list[dict[str, Any]] = [{"objective": Reranking()}]
-_ON_DEPTH = {"objective": Reranking(), "resolution": 1, "learning_rate": 0.1}
+_ON_DEPTH = {"objective": Reranking(), "resolution": 1, "learning_rate_scale": 1 / 3}
 _ON_A_DEPTH_MODEL: list[dict[str, Any]] = [
     _ON_DEPTH | {"sculpt": True},
-    _ON_DEPTH | {"sculpt": True, "seed": 1, "learning_rate": 0.03},
+    _ON_DEPTH | {"sculpt": True, "seed": 1, "learning_rate_scale": 0.1},
     _ON_DEPTH | {"objective": Reranking(hides=True), "start_relief": 0},
     _ON_DEPTH | {"start_relief": 0},
 ]

@@ -44,7 +44,9 @@ class Run(Generic[P]):
             if judging and settings.keep == "best" and self.done % settings.judge_every == 0:
                 self.judge()
             size = step_size(
-                settings.learning_rate, settings.schedule, self.done / settings.max_iter
+                settings.learning_rate * settings.learning_rate_scale,
+                settings.schedule,
+                self.done / settings.max_iter,
             )
             moved = self._optimiser.step(self.problem, self._parameters, size, self._rng)
             if not self.problem.trace.moved:

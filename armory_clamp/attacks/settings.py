@@ -25,6 +25,7 @@ class AttackSettings(Settings):
 
     max_iter: NonNegativeInt = 100
     learning_rate: NonNegativeFloat = 0.05
+    learning_rate_scale: float = Field(default=1, gt=0, le=1)
     step: Any = "sign"
     schedule: Schedule = "constant"
     restarts: PositiveInt = 1
