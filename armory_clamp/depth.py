@@ -35,6 +35,9 @@ def log_to_metres(levels: np.ndarray) -> np.ndarray:
     return FAR_METRES * np.exp((levels / np.float32(255) - 1) * _LOG_RANGE)
 
 
+INVERSE_METRES = 1 / log_to_metres(np.arange(256, dtype=np.uint8))  # by level
+
+
 def known(levels: np.ndarray) -> np.ndarray:
     """Where uint8 log depth is a measured distance.
 

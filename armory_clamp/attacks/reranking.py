@@ -1,6 +1,6 @@
 """Objectives against a defense that takes its boxes from a depth model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -39,8 +39,7 @@ class Reranking(Objective):
         on_depth = partial(self._on_depth, square=square, objects=objects, hidden=true)
         proposed = goals.proposed(target.defended, target.clean)
         if not (len(proposed) and target.defended.has_candidates):
-            lure = Lure().loss(situation)
-            return Loss(lure.name, lure.function, lure.objects, on_depth=on_depth)
+            return replace(Lure().loss(situation), on_depth=on_depth)
         same = (proposed.overlaps(objects) >= IOU) & (proposed.labels[:, None] == objects.labels)
         false = proposed[~same.any(axis=1)]
         false = false[goals.near(Objects(false.boxes, false.labels), site, situation.labels)]

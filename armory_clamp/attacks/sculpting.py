@@ -17,7 +17,7 @@ from armory_clamp.datasets.rendered.stock import Stock
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.defenses.view import to_tensor
 from armory_clamp.depth import Depth
-from armory_clamp.ground import find_ground
+from armory_clamp.ground import Ground, find_ground
 
 _TRIES = 60
 
@@ -46,8 +46,9 @@ def sculpted(renderer: Renderer, detector: Defended, rng: Generator) -> np.ndarr
     # Pushed back, the rest of the patch makes a shape stand out twice as far.
     best, most = depth.metres(), worth(depth.metres())
     figures = np.full(shown.shape, np.inf, np.float32)
+    ground = find_ground(depth.log_grey())
     for _ in range(_TRIES):
-        more = np.minimum(figures, _figure(depth, nearest, shown, rng))
+        more = np.minimum(figures, _figure(depth, ground, nearest, shown, rng))
         behind = farthest if rng.random() < 0.6 else depth.metres()
         tried = np.minimum(more, behind).clip(nearest, farthest)
         if (gained := worth(tried)) > most + 0.01:
@@ -59,7 +60,9 @@ def sculpted(renderer: Renderer, detector: Defended, rng: Generator) -> np.ndarr
     return cv2.remap(shares, places, None, cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE)
 
 
-def _figure(depth: Depth, nearest: np.ndarray, shown: np.ndarray, rng: Generator) -> np.ndarray:
+def _figure(
+    depth: Depth, ground: Ground | None, nearest: np.ndarray, shown: np.ndarray, rng: Generator
+) -> np.ndarray:
     """HxW metres, infinite but for one object at a pixel of the patch, of about its true size."""
     row, column = rng.choice(np.argwhere(shown)).tolist()
     metres, stock = float(nearest[row, column]), _stock()
@@ -69,7 +72,6 @@ def _figure(depth: Depth, nearest: np.ndarray, shown: np.ndarray, rng: Generator
     # Small ones fit where the ground is near, and the network may take them for distant.
     size = rng.choice([1, rng.uniform(0.25, 1)])
     focal = depth.focal or max(shown.shape)
-    ground = find_ground(depth.log_grey())
     if ground and ground.down > 0 and kind is not stock.lights and rng.random() < 0.6:
         feet = (1 / metres - ground.inverse_metres(column, 0)) / ground.down
         row = feet - middle[1] * size * focal / metres

@@ -6,10 +6,9 @@ import cv2
 import numpy as np
 from numba import njit
 
-from armory_clamp.depth import FAR_METRES, Depth
+from armory_clamp.depth import FAR_METRES, INVERSE_METRES, Depth
 
 _CLEARLY = 0.35  # metres: more than a kerb
-_INVERSE_METRES = 1 / Depth(np.arange(256, dtype=np.uint8)[None], "log").metres()[0]
 
 
 def despeckled(depth: Depth) -> np.ndarray:
@@ -46,7 +45,7 @@ class Planes:
     @classmethod
     def fit(cls, levels: np.ndarray, cell: int, window: int, focal: float) -> "Planes":
         """`levels` must hold whole cells. On a plane, inverse depth is affine in x and y."""
-        first, second = _cell_moments(levels, cell, _INVERSE_METRES)
+        first, second = _cell_moments(levels, cell, INVERSE_METRES)
         offsets = np.arange(window, dtype=np.float32) - window // 2
         even, odd = np.full(window, 1 / window, np.float32), offsets / (offsets**2).sum()
 

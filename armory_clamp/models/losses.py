@@ -87,7 +87,7 @@ def detector_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:
     """The detector's training loss or, if it has none, the cross-entropy of its candidates."""
     has_area = (objects.boxes[:, 2:] > objects.boxes[:, :2]).all(axis=1)
     kept = has_area & np.isin(objects.labels, list(detector.classes))
-    objects = Objects(objects.boxes[kept], objects.labels[kept])
+    objects = objects.where(kept)
     if detector.has_training_loss:
         return detector.training_loss(x, objects)
     boxes, columns = _tensors(objects, detector.classes, x)

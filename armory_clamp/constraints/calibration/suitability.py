@@ -35,8 +35,8 @@ def suitability_warnings(profile: Profile, frames: Sequence[Frame]) -> list[str]
     idle = [c.kind for c in profile.constraints if isinstance(c, Surface | Boxes | Fusion)]
     if idle and any(frame.depth is None for frame in frames):
         found.append(f"These frames lack depth, which leaves {' and '.join(idle)} idle.")
-    views = {view_of(frame.depth.log_grey()) for frame in frames if frame.depth}
-    if profile.fusion and (new := views - set(profile.fusion.views)):
+    views = (view_of(frame.depth.log_grey()) for frame in frames if frame.depth)
+    if profile.fusion and (new := set(views) - set(profile.fusion.views)):
         found.append(
             f"Some of these frames are {min(new)} views, which the profile was not fitted on. RGB "
             "leads in them, and nothing is certified. Calibrate on frames like them."

@@ -12,10 +12,9 @@ from armory_clamp.datasets.rendered.backdrops import Backdrop, CutOut
 from armory_clamp.datasets.rendered.camera import Camera, DepthBuffer
 from armory_clamp.datasets.rendered.meshes import Mesh, ball, block, tube, turn
 from armory_clamp.datasets.rendered.stock import Stock
-from armory_clamp.depth import log_to_metres
+from armory_clamp.depth import INVERSE_METRES
 
 PEDESTRIAN, VEHICLE, LIGHT = CARLA
-_INVERSE_METRES = 1 / log_to_metres(np.arange(256, dtype=np.uint8))
 _MOUND, _KERB = ball((0, 0, 0), 1), block((0, 0.075, 0), (1, 0.15, 1))
 _POST = tube([(0, 0, 0), (0, 1, 0)], 0.07)
 
@@ -68,13 +67,13 @@ class Scene:
         # The same view of a slightly larger or smaller world.
         shift = int(rng.integers(-7, 6))
         shifted = np.r_[0, 1, (np.arange(2, 255) + shift).clip(1, 254), 255]
-        scale = float(_INVERSE_METRES[100] / _INVERSE_METRES[100 + shift])
+        scale = float(INVERSE_METRES[100] / INVERSE_METRES[100 + shift])
         centre = tuple((matrix @ (*camera.centre, 1)).tolist())
         camera = replace(
             camera, focal=camera.focal * zoom, centre=centre, height=camera.height * scale
         )
         self.buffer = buffer = DepthBuffer(camera, self.shape)
-        buffer.inverse = cv2.LUT(levels, _INVERSE_METRES[shifted])
+        buffer.inverse = cv2.LUT(levels, INVERSE_METRES[shifted])
         buffer.owners, buffer.labels = owners, list(backdrop.labels)
         self._people_it(self.shape[1] / 400 * rng.uniform(0.1, 1), cut_outs)
 
