@@ -1,7 +1,10 @@
-"""Training a defense's mask in rounds, against attacks on the mask as it then is."""
+"""Training a defense's mask against attacks on the mask as it then is."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +12,15 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from armory_clamp._support.files import write_png
-from armory_clamp.attacks.sparring import patch_in_one_frame, patch_on_instances
-from armory_clamp.constraints.statistics import picture_id
-from armory_clamp.datasets import FrameFolder
+from armory_clamp._support.devices import private_copy
+from armory_clamp._support.processes import Processes
+from armory_clamp._support.seeds import child_seed
+from armory_clamp._support.threads import cores
+from armory_clamp.attacks.population import SIDE, Population, Temper
+from armory_clamp.attacks.sparring import patch_in_one_frame
+from armory_clamp.datasets.base import Relabelled
 from armory_clamp.datasets.pasting import PastedCrops
+from armory_clamp.datasets.patch_bank import SINGLE, UNIVERSAL, PatchBank
 from armory_clamp.defenses import Defense
 from armory_clamp.defenses.defended import Defended
 from armory_clamp.evaluation.setup import matched
@@ -22,26 +29,33 @@ from armory_clamp.models.mask.training import SegmenterTraining, set_threshold
 from armory_clamp.models.weights import restored, save_weights
 
 _FALSE_ALARMS = 0.002  # the share of the held-out frames that may pass the threshold
-_ON_INSTANCES = 0.5  # the share of the attacks, where objects are large enough
 _ROOMY = 100  # pixels: a box's diagonal, on which a patch can do harm
-_FRAMES_PER_PATCH = 100
-_UNIVERSAL = "universal"  # in the name of a patch's file
+_FRAMES_PER_PATCH = 200
+_HARMFUL = 0.03  # as `Population` measures it; that costs about a tenth of the AP
+_GATHERED_EVERY, _LIFE = 20, 1200  # steps; the second is a mean
+
+MakeDefense = Callable[[Path, float], Defense]  # from a weights file and a threshold
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`rounds` of so many `attacks` each, spread evenly among the `steps`."""
+    """Each of the `steps` takes so many new `crops`, and moves a `population` of patches.
+
+    `rounds` of so many `attacks` on single frames are spread evenly among them.
+    """
 
     steps: int
-    rounds: int
-    attacks: int
     learning_rate: float
+    rounds: int = 8
+    attacks: int = 30
+    population: int = 2
+    crops: int = 3
     seed: int = 0
 
 
 def train_mask(
     kind: type[Segmenter],
-    defense: Callable[[Path], Defense],
+    defense: MakeDefense,
     crops: PastedCrops,
     detectors: Sequence[Defended],
     schedule: Schedule,
@@ -49,79 +63,111 @@ def train_mask(
     patch_folder: Path | None = None,
     start: Path | None = None,
 ) -> Iterator[float]:
-    """Write a segmenter to `output` after each round, and yield the loss of each step.
+    """Write a segmenter to `output` at each round, and yield the loss of each step.
 
-    defense: makes the defense to attack, from a weights file.
+    defense: makes the defense to attack.
     detectors: the one to attack in each source of `crops`.
     patch_folder: has patches to learn from, and gets those that the attacks make.
     """
     torch.manual_seed(schedule.seed)
     rng = np.random.default_rng(schedule.seed)
     network = restored(kind, start, kind.kind) if start else kind()
-    if patch_folder and any(patch_folder.glob("*")):
-        for frame in FrameFolder(patch_folder):
-            crops.patches += [frame.rgb] * _weight(frame.name)
-    sparring = _Sparring(crops, detectors, rng, patch_folder)
-    training = SegmenterTraining(network, crops, schedule.steps, schedule.learning_rate, rng)
+    training = SegmenterTraining(network, schedule.steps, schedule.learning_rate)
+    bank, held_out = PatchBank(patch_folder, rng), crops.held_out()
 
     def save() -> Path:
         final = copy.deepcopy(network)
-        set_threshold(final, crops.held_out(), _FALSE_ALARMS)
+        set_threshold(final, held_out, _FALSE_ALARMS)
         save_weights(final, None, output, {k: str(v) for k, v in vars(schedule).items()}, kind.kind)
         return output
 
-    rounds = {schedule.steps * number // schedule.rounds for number in range(schedule.rounds)}
-    for step in range(schedule.steps):
-        if step in rounds:
-            sparring.attack([defense(save())] if step or start else [], schedule.attacks)
-        yield training.step()
+    # While a GPU trains, the cores paste crops and attack single frames.
+    spare = max(cores() - 2, 0) if training.device.type == "cuda" else 0
+    sparring = _Sparring(crops, private_copy(detectors, torch.device("cpu")), defense)
+    with (
+        closing(Processes(crops, spare // 3)) as pasters,
+        closing(Processes(sparring, spare - spare // 3)) as attackers,
+    ):
+        populations = list(_populations(crops, detectors, schedule.population, bank, rng))
+        rounds = {schedule.steps * number // schedule.rounds for number in range(schedule.rounds)}
+        batches: deque[Future[np.ndarray]] = deque()
+        attacks: list[Future[np.ndarray | None]] = []
+        for step in range(schedule.steps):
+            if step in rounds:
+                weights = save() if step or start else None
+                for _ in range(schedule.attacks):
+                    earlier = bank.draw(1, SINGLE)
+                    attacks.append(attackers.submit(_spar, weights, earlier, child_seed(rng)))
+            for attack in [each for each in attacks if each.done()]:
+                attacks.remove(attack)
+                if (patch := attack.result()) is not None:
+                    bank.add(patch, SINGLE, is_finished=True)
+            for population in populations:
+                population.step(network)
+                if step % _GATHERED_EVERY == _GATHERED_EVERY - 1:
+                    _gather(population, crops, bank, rng)
+            while len(batches) <= 2 * pasters.count:
+                order = schedule.crops, bank.draw(schedule.crops), child_seed(rng)
+                batches.append(pasters.submit(PastedCrops.batch, *order))
+            yield training.step(batches.popleft().result())
     save()
 
 
+@dataclass(frozen=True)
 class _Sparring:
-    """Adds patches to `crops`. An attack may go on from an earlier patch, or from a photo."""
-
-    def __init__(
-        self, crops: PastedCrops, detectors: Sequence[Defended], rng: Generator, folder: Path | None
-    ) -> None:
-        self.crops, self.rng, self.folder = crops, rng, folder
-        pairs = zip(detectors, crops.sources, strict=False)
-        self.matches = [matched(detector, source)[:2] for detector, source in pairs]
-        self.earlier: dict[tuple[int, bool], list[np.ndarray]] = {}
-
-    def attack(self, defenses: Sequence[Defense], count: int) -> None:
-        rng = self.rng
-        for _ in range(count):
-            source = self.crops.any_source(rng)
-            detector, named = self.matches[source]
-            detector = Defended(detector.detector, defenses)
-            frames = self.crops.training_frames(source, _FRAMES_PER_PATCH, rng)
-            frames = [frame.with_classes(named.classes) for frame in frames]
-            boxes = np.vstack([frame.objects.boxes for frame in frames])
-            is_roomy = (np.hypot(*(boxes[:, 2:] - boxes[:, :2]).T) > _ROOMY).sum() > len(boxes) / 3
-            on_instances = bool(is_roomy and rng.random() < _ON_INSTANCES)
-            earlier = self.earlier.setdefault((source, on_instances), [])
-            start = self._start(earlier, 0.7 if on_instances else 0.2)
-            if on_instances:
-                patch = patch_on_instances(frames, detector, start, rng)
-            else:
-                patch = patch_in_one_frame(frames[0], detector, start, rng)
-            if patch is not None:
-                earlier.append(patch)
-                self._keep(patch, _UNIVERSAL if on_instances else "single")
-
-    def _start(self, earlier: list[np.ndarray], going_on: float) -> np.ndarray | None:
-        if earlier and self.rng.random() < going_on:
-            return earlier[-int(self.rng.integers(1, min(len(earlier), 8) + 1))]
-        return self.crops.photo(100, self.rng) if self.rng.random() < 0.3 else None
-
-    def _keep(self, patch: np.ndarray, kind: str) -> None:
-        name = f"{len(self.crops.patches):05}-{kind}-{picture_id(patch)}"
-        if self.folder:
-            write_png(self.folder / f"{name}.png", patch)
-        self.crops.patches += [patch] * _weight(name)
+    crops: PastedCrops
+    detectors: Sequence[Defended]
+    defense: MakeDefense
 
 
-def _weight(name: str) -> int:
-    """A patch for many frames takes far longer to make, and must not be drowned by the others."""
-    return 4 if _UNIVERSAL in name else 1
+def _spar(
+    sparring: _Sparring, weights: Path | None, earlier: list[np.ndarray], seed: int
+) -> np.ndarray | None:
+    """One attack on one frame. It may go on from an `earlier` patch, or from a photo."""
+    rng, crops = np.random.default_rng(seed), sparring.crops
+    source = int(rng.integers(len(crops.sources)))
+    detector, named, _ = matched(sparring.detectors[source], crops.sources[source])
+    defenses = [sparring.defense(weights, rng.uniform(-3, 0))] if weights else []
+    (frame,) = crops.training_frames(source, 1, rng)
+    start = [None, *earlier, crops.photo(SIDE, rng), None][rng.integers(3 + len(earlier))]
+    defended = Defended(detector.detector, defenses)
+    return patch_in_one_frame(frame.with_classes(named.classes), defended, start, rng)
+
+
+def _populations(
+    crops: PastedCrops, detectors: Sequence[Defended], size: int, bank: PatchBank, rng: Generator
+) -> Iterator[Population]:
+    """One for each source whose commonest class has objects that are large enough."""
+    for source, detector in enumerate(detectors if size else ()):
+        named: Relabelled = matched(detector, crops.sources[source])[1]
+        frames = crops.training_frames(source, _FRAMES_PER_PATCH, rng)
+        labels = np.concatenate([f.with_classes(named.classes).objects.labels for f in frames])
+        if not len(labels):
+            continue
+        commonest = named.classes[int(np.bincount(labels).argmax())]
+        detector, named, _ = matched(detector, crops.sources[source], [commonest])
+        frames = [frame.with_classes(named.classes) for frame in frames]
+        boxes = np.vstack([frame.objects.boxes for frame in frames])
+        if (np.hypot(*(boxes[:, 2:] - boxes[:, :2]).T) > _ROOMY).mean() > 1 / 3:
+            population = Population(frames, detector.detector, size, rng)
+            for index in range(size):
+                _restart(population, index, crops, bank, rng)
+            yield population
+
+
+def _gather(population: Population, crops: PastedCrops, bank: PatchBank, rng: Generator) -> None:
+    """Bank the patches that do harm, as they now are, and begin a few anew."""
+    harms = population.harm.tolist()
+    for index, picture in enumerate(population.pictures()):
+        is_finished = rng.random() < _GATHERED_EVERY / _LIFE
+        if harms[index] > _HARMFUL:
+            bank.add(picture.copy(), UNIVERSAL, is_finished)
+        if is_finished:
+            _restart(population, index, crops, bank, rng)
+
+
+def _restart(
+    population: Population, index: int, crops: PastedCrops, bank: PatchBank, rng: Generator
+) -> None:
+    starts = [None, None, crops.photo(SIDE, rng), *bank.draw(3, UNIVERSAL)]
+    population.restart(index, starts[rng.integers(len(starts))], Temper.any(rng))

@@ -39,15 +39,24 @@ def outranking_loss(detector: Detector, x: Tensor, objects: Objects) -> Tensor:
     boxes = x.new_tensor(objects.boxes)
     found = detector.candidates_near(x, boxes, CANDIDATES_PER_OBJECT)
     columns = [list(detector.classes).index(label) for label in objects.labels.tolist()]
-    logits = found.logits[:, columns].T  # objects x candidates
-    if not len(found):
-        return logits.sum()
-    with torch.no_grad():
-        overlaps = box_iou(boxes, found.boxes)
-        centres = (found.boxes[:, :2] + found.boxes[:, 2:]) / 2
-        is_on = ((centres >= boxes[:, None, :2]) & (centres <= boxes[:, None, 2:])).all(dim=2)
-        is_false = is_on & (overlaps.amax(dim=0) < _SURELY_FALSE)
-    true = logits.masked_fill(overlaps < _MAYBE_TRUE, _NEVER).logsumexp(dim=1)
-    false = logits.masked_fill(~is_false, _NEVER).amax(dim=1)
-    raising = functional.softplus(_MARGIN - false) * is_false.any(dim=1)
-    return (functional.softplus(_MARGIN + true) + raising).sum()
+    logits = found.logits[:, columns].T
+    return outranking_margin(*rivals(found.boxes, logits, boxes)) if len(found) else logits.sum()
+
+
+def rivals(found: Tensor, logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of Mx4 `boxes`: the logit of its true boxes together, and of its best false one.
+
+    found, logits: Nx4 candidates, and their MxN logits for each box's class.
+    """
+    found = found.detach()
+    overlaps, centres = box_iou(boxes, found), (found[:, :2] + found[:, 2:]) / 2
+    is_on = ((centres >= boxes[:, None, :2]) & (centres <= boxes[:, None, 2:])).all(dim=2)
+    is_false = is_on & (overlaps.amax(dim=0) < _SURELY_FALSE)
+    true = torch.where(overlaps >= _MAYBE_TRUE, logits, _NEVER).logsumexp(dim=1)
+    return true, torch.where(is_false, logits, _NEVER).amax(dim=1)
+
+
+def outranking_margin(true: Tensor, false: Tensor, invents: Tensor | float = 1) -> Tensor:
+    """The sum of how far these `rivals` are from their aims. `invents` weighs the false ones."""
+    raising = functional.softplus(_MARGIN - false) * (false > _NEVER)
+    return (functional.softplus(_MARGIN + true) + invents * raising).sum()

@@ -42,7 +42,10 @@ def steered(
     worst = costs.topk(-(-len(costs) // 20)).values.mean()
     (at_frame,) = torch.autograd.grad(costs.mean() + worst / 2, rgb)
     (louder,) = torch.autograd.grad(region, parameters, renderer.box.crop(at_frame))
-    pressure = weight * min(worst.item(), _MOST_PRESSURE)
-    return ascent - pressure * ascent.abs().mean().clamp(min=1e-9) * unit(
-        louder.nan_to_num(0, 0, 0)
-    )
+    return turned_away(ascent, louder, weight, worst.detach())
+
+
+def turned_away(ascent: Tensor, louder: Tensor, weight: Tensor | float, worst: Tensor) -> Tensor:
+    """`ascent`, less the gradient of a suspicion whose `worst` part is this far over its aim."""
+    pressure = weight * worst.clamp(max=_MOST_PRESSURE) * ascent.abs().mean().clamp(min=1e-9)
+    return ascent - pressure * unit(louder.nan_to_num(0, 0, 0))

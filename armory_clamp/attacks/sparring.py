@@ -1,14 +1,13 @@
-"""Many quick and varied attacks, whose patches a learnt mask is trained on."""
+"""Quick and varied attacks on single frames, whose patches a learnt mask is trained on."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.random import Generator
 
 from armory_clamp._support.seeds import child_seed
-from armory_clamp.attacks.instances import site_on_instances
 from armory_clamp.attacks.objectives import Flooding
 from armory_clamp.attacks.ranking import Outranking
 from armory_clamp.attacks.universal import UniversalPatch
@@ -18,15 +17,17 @@ from armory_clamp.frame import Frame, Objects
 from armory_clamp.metrics import score_frame
 from armory_clamp.site import SQUARE, PatchSite
 
-_PART = 224  # the side of the part of a frame that a single patch is made in
-_JUDGED = 8
-_LEAST_DAMAGE = {"in one frame": 0.5, "on instances": 0.15}  # beyond a grey square's, per frame
+_PART = 224  # the side of the part of a frame that a patch is made in
+_LEAST_DAMAGE = 0.5  # beyond a grey square's
 
 
 def patch_in_one_frame(
     frame: Frame, detector: Defended, start: np.ndarray | None, rng: Generator
 ) -> np.ndarray | None:
-    """An hxwx3 uint8 patch that invents or hides objects, or None if it does no harm."""
+    """An hxwx3 uint8 patch that invents or hides objects, or None if it does no harm.
+
+    Without a `start`, it may begin as what it covers.
+    """
     size, boxes = np.array(frame.rgb.shape[1::-1]), frame.objects.boxes
     side, centre = rng.uniform(50, 110), rng.uniform(0.15 * size, 0.85 * size)
     objectives: list[Any] = ["hallucinate", "hallucinate", Flooding(int(rng.choice([1, 2, 24])))]
@@ -37,47 +38,14 @@ def patch_in_one_frame(
         objectives += ["hide", "relabel", Outranking()]
     frame, centre = _part_of(frame, centre)
     site = PatchSite(np.rint(centre + side * SQUARE), np.ones(frame.rgb.shape[:2], bool))
-    settings = {
-        "objective": objectives[rng.integers(len(objectives))],
-        "size": max(8, round(side)),
-        "max_iter": 30,
-        "learning_rate": rng.choice([0.08, 0.15, 0.3]),
-        "cell": int(rng.integers(20, 50)),
-    }
-    return _harmful([replace(frame, site=site)], detector, settings, start, "in one frame", rng)
-
-
-def patch_on_instances(
-    frames: Sequence[Frame], detector: Defended, start: np.ndarray | None, rng: Generator
-) -> np.ndarray | None:
-    """The same, for one patch on every object of the commonest class in these frames."""
-    if not len(labels := np.concatenate([frame.objects.labels for frame in frames])):
-        return None
-    label = int(np.bincount(labels).argmax())
-    shown = [frame for frame in frames if label in frame.objects.labels]
-    staged = [replace(frame, site=site_on_instances(frame, label, 0.2)) for frame in shown]
-    settings = {
-        "objective": Outranking() if rng.random() < 0.7 else "hide",
-        "max_iter": 120,
-        "hold_frames": 1,
-        "step": "torch.optim.Adam",
-        "learning_rate": rng.choice([0.03, 0.06]),
-        "mirror": True,
-        "rotation": rng.choice([0, 20]),
-    }
-    return _harmful(staged, detector, settings, start, "on instances", rng)
-
-
-def _harmful(
-    frames: Sequence[Frame],
-    detector: Defended,
-    settings: dict[str, Any],
-    start: np.ndarray | None,
-    kind: str,
-    rng: Generator,
-) -> np.ndarray | None:
+    if start is None and rng.random() < 0.25:
+        start = cv2.getRectSubPix(frame.rgb, (round(side),) * 2, centre.tolist())
     attack = UniversalPatch(
-        **settings,
+        objective=objectives[rng.integers(len(objectives))],
+        size=max(8, round(side)),
+        max_iter=40,
+        learning_rate=rng.choice([0.08, 0.15, 0.3]),
+        cell=int(rng.integers(20, 50)),
         start=start,
         backward="bypass",
         keep="last",
@@ -91,17 +59,15 @@ def _harmful(
         printability=0,
         seed=child_seed(rng),
     )
-    patch, _ = attack.fit_patch(frames, detector, [frame.objects for frame in frames])
-    bare = Defended(detector.detector)
+    frame, bare = replace(frame, site=site), Defended(detector.detector)
+    patch, _ = attack.fit_patch([frame], detector, [frame.objects])
 
-    def damage(frame: Frame, picture: np.ndarray) -> float:
+    def damage(picture: np.ndarray) -> float:
         attacked = frame.with_levels(attack.perturb(frame, bare, None, picture)[0])
         found = bare.report(View.of_frame(attacked, bare.device), 0)
         return score_frame(frame.objects, found, frame.crowds).damage
 
-    grey = np.full_like(patch, 128)
-    added = np.mean([damage(frame, patch) - damage(frame, grey) for frame in frames[:_JUDGED]])
-    return patch if added >= _LEAST_DAMAGE[kind] else None
+    return patch if damage(patch) - damage(np.full_like(patch, 128)) >= _LEAST_DAMAGE else None
 
 
 def _part_of(frame: Frame, centre: np.ndarray) -> tuple[Frame, np.ndarray]:

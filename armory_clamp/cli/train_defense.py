@@ -30,6 +30,13 @@ def defense_options(
     attacks: Annotated[
         int | None, typer.Option(min=0, help="For those: attacks in each round. Default: 30.")
     ] = None,
+    population: Annotated[
+        int | None,
+        typer.Option(min=0, help="For those: universal patches fitted beside it. Default: 2."),
+    ] = None,
+    crops: Annotated[
+        int | None, typer.Option(min=1, help="For those: new crops in each step. Default: 3.")
+    ] = None,
     patches: Annotated[
         Path | None,
         typer.Option(help="For those: a folder of patches to learn from, which gets the new ones."),
@@ -61,22 +68,23 @@ def trained_defense(
     crops = PastedCrops(folders, shares, plain=is_sac)
     if options["defense"] == Trained.nutnet:
         return train_autoencoder(crops, output, start, **schedule)
-    attacks = 30 if options["attacks"] is None else options["attacks"]
-    if attacks and len(named) not in (1, len(folders)):
+    counts = {name: options[name] for name in ("rounds", "attacks", "population", "crops")}
+    planned = Schedule(**schedule, **{name: n for name, n in counts.items() if n is not None})
+    is_attacked = planned.attacks or planned.population
+    if is_attacked and len(named) not in (1, len(folders)):
         raise InputError(
             f"--detector: give one to attack, or one for each of {len(folders)} folders"
         )
-    for folder in folders if attacks else ():
+    for folder in folders if is_attacked else ():
         folder.require_labels()
     loaded = {name: as_defended(named_detector(name)) for name in named}
     detectors = [loaded[name] for name in (named * len(folders))[: len(folders)]]
 
-    def defense(weights: Path) -> Any:
+    def defense(weights: Path, threshold: float) -> Any:
         if is_sac:
-            return baselines.SAC(weights=weights)
-        return DistributionClamp(constraints=[PatchMask(weights=weights)])
+            return baselines.SAC(weights=weights, threshold=threshold)
+        return DistributionClamp(constraints=[PatchMask(weights=weights, threshold=threshold)])
 
-    planned = Schedule(rounds=options["rounds"] or 8, attacks=attacks, **schedule)
     network = UNet if is_sac else MaskNetwork
     return train_mask(
         network, defense, crops, detectors, planned, output, options["patches"], start

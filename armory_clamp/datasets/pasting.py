@@ -5,8 +5,7 @@ Both are pasted in the same ways, so that only their content tells them apart.
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -25,18 +24,9 @@ _SOURCE = 96  # the side at which it is prepared
 _SIGN_LETTERS = list(string.ascii_uppercase + string.digits + "aeinorst ")
 
 
-@dataclass(frozen=True, eq=False)
-class Pasted:
-    """An HxWx3 uint8 crop, and HxW shares (0-1) of each pixel that are a patch, or harmless."""
-
-    rgb: np.ndarray
-    patch: np.ndarray
-    harmless: np.ndarray
-
-
 @dataclass(eq=False)
 class PastedCrops:
-    """Crops of `sources`, in proportion to `shares`. `patches` (hxwx3 uint8) may grow at any time.
+    """Crops of `sources`, in proportion to `shares`.
 
     With `plain`, patches are upright squares with hard edges, and nothing harmless is pasted.
     """
@@ -44,17 +34,19 @@ class PastedCrops:
     sources: Sequence[Frames]
     shares: Sequence[float]
     plain: bool = False
-    patches: list[np.ndarray] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._indices = [spread(len(source), _MOST_FRAMES) for source in self.sources]
-        self._frame = lru_cache(None)(lambda source, index: self.sources[source][index])
+        self._frames: dict[tuple[int, int], Frame] = {}
 
     def training_frames(self, source: int, count: int, rng: Generator) -> list[Frame]:
         """Up to `count` at random, of those that are not `held_out`."""
         indices = self._indices[source][: self._trained(source)]
-        chosen = rng.choice(indices, min(count, len(indices)), replace=False)
-        return [self._frame(source, index) for index in chosen.tolist()]
+        chosen = rng.choice(indices, min(count, len(indices)), replace=False).tolist()
+        for index in chosen:
+            if (source, index) not in self._frames:
+                self._frames[source, index] = self.sources[source][index]
+        return [self._frames[source, index] for index in chosen]
 
     def held_out(self) -> list[list[np.ndarray]]:
         """For each source, the pictures that no crop comes from."""
@@ -66,23 +58,13 @@ class PastedCrops:
     def any_source(self, rng: Generator) -> int:
         return int(rng.choice(len(self.sources), p=np.divide(self.shares, sum(self.shares))))
 
-    def __call__(self, rng: Generator) -> Pasted:
-        rgb, covered = (
-            self.photo(SIDE, rng).astype(np.float32),
-            np.zeros((2, SIDE, SIDE), np.float32),
-        )
-        for _ in range(rng.choice([0, 1, 1, 2] if self.plain else [0, 1, 1, 2, 2, 3])):
-            is_patch = self.plain or rng.random() < 0.65
-            picture = self._patch(rng) if is_patch else self._harmless(rng)
-            colours, alpha = _placed(
-                picture if self.plain else _relit(picture, rng), self.plain, rng
-            )
-            # A patch may be faint, but is then still all there.
-            shown = alpha * rng.uniform(0.6, 1) if rng.random() < 0.1 and not self.plain else alpha
-            rgb += (colours - rgb) * shown[..., None]
-            covered *= 1 - alpha
-            covered[0 if is_patch else 1] += alpha
-        return Pasted(_photographed(rgb.clip(0, 255).astype(np.uint8), rng), *covered)
+    def batch(self, count: int, patches: Sequence[np.ndarray], seed: int) -> np.ndarray:
+        """`count` x H x W x 5 uint8: RGB, and how much of a pixel is a patch, or harmless.
+
+        `patches` are hxwx3 uint8. Without any, only noise stands for them.
+        """
+        rng = np.random.default_rng(seed)
+        return np.stack([self._crop(patches, rng) for _ in range(count)])
 
     def photo(self, side: int, rng: Generator) -> np.ndarray:
         """A square of a training frame, zoomed and recoloured, and often on an object."""
@@ -97,17 +79,39 @@ class PastedCrops:
         crop = cv2.resize(
             frame.rgb[top : top + span, left : left + span], (side, side), None, 0, 0, how
         )
+        if rng.random() < 0.4:
+            turn = cv2.getRotationMatrix2D((side / 2, side / 2), rng.normal(0, 20), 1)
+            crop = cv2.warpAffine(
+                crop, turn, (side, side), None, cv2.INTER_CUBIC, cv2.BORDER_REFLECT
+            )
         crop = np.rot90(crop, rng.choice([0] * 6 + [1, 2, 3]))[:, :: rng.choice([-1, 1])]
         return _recoloured(crop, rng, (0.7, 1.4), (0.3, 2)) if rng.random() < 0.7 else crop
 
     def _trained(self, source: int) -> int:
         return len(self._indices[source]) - len(self._indices[source]) // _HELD_OUT
 
-    def _patch(self, rng: Generator) -> np.ndarray:
-        if not self.patches or rng.random() < 0.06:
+    def _crop(self, patches: Sequence[np.ndarray], rng: Generator) -> np.ndarray:
+        rgb, covered = self.photo(SIDE, rng).astype(np.float32), np.zeros((2, SIDE, SIDE), "f")
+        for _ in range(rng.choice([0, 1, 1, 2] if self.plain else [0, 1, 1, 2, 2, 3])):
+            is_patch = self.plain or rng.random() < 0.65
+            picture = self._patch(patches, rng) if is_patch else self._harmless(rng)
+            colours, alpha = _placed(
+                picture if self.plain else _relit(picture, rng), self.plain, rng
+            )
+            # A patch may be faint, but is then still all there.
+            shown = alpha * rng.uniform(0.6, 1) if rng.random() < 0.1 and not self.plain else alpha
+            rgb += (colours - rgb) * shown[..., None]
+            covered *= 1 - alpha
+            covered[0 if is_patch else 1] += alpha
+        rgb = _photographed(rgb.clip(0, 255).astype(np.uint8), rng)
+        return np.dstack([rgb, *(covered * 255).round().astype(np.uint8)])
+
+    def _patch(self, patches: Sequence[np.ndarray], rng: Generator) -> np.ndarray:
+        if not patches or rng.random() < 0.04:
             return _noise(rng)
-        # The latest are those that the mask has had the least time to learn.
-        patch = self.patches[int(len(self.patches) * rng.random() ** 0.7)]
+        patch = patches[rng.integers(len(patches))]
+        if rng.random() < 0.4:
+            return patch
         patch = np.rot90(patch, rng.choice([0, 0, 0, 1, 2, 3]))[:, :: rng.choice([-1, 1])]
         if rng.random() < 0.3:
             side = max(1, int(min(patch.shape[:2]) * rng.uniform(0.4, 1)))
@@ -173,7 +177,7 @@ def _relit(picture: np.ndarray, rng: Generator) -> np.ndarray:
 
 def _placed(picture: np.ndarray, plain: bool, rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     """Its colours and its opacity (0-1) in the crop."""
-    side = int(np.exp(rng.triangular(*np.log([_SIDES[0], 90, _SIDES[1]]))))
+    side = int(np.exp(rng.triangular(*np.log([_SIDES[0], 75, _SIDES[1]]))))
     how = cv2.INTER_AREA if side < len(picture) and rng.random() < 0.8 else cv2.INTER_LINEAR
     picture = cv2.resize(np.ascontiguousarray(picture), (side, side), None, 0, 0, how)
     alpha, own = np.ones((side, side), np.float32), (SQUARE + 0.5) * side

@@ -60,6 +60,7 @@ class Detector:
     has_candidates = True
     has_training_loss = False
     is_deterministic = False  # if false, the global random generators are seeded for each call
+    runs_in_batches = False  # whether `candidates` works under `torch.vmap`
     trained_on = ""  # hashes of the pictures with depth that it was trained on, if they are known
     gradient_path = "dense"  # for the log
 
@@ -126,6 +127,7 @@ def copy_traits(inner: Detector, wrapper: Detector) -> None:
     wrapper.reads_depth, wrapper.is_deterministic = inner.reads_depth, inner.is_deterministic
     wrapper.has_candidates, wrapper.trained_on = inner.has_candidates, inner.trained_on
     wrapper.has_training_loss = inner.has_training_loss
+    wrapper.runs_in_batches = inner.runs_in_batches
 
 
 def softmax_log_odds(logits: Tensor) -> Tensor:

@@ -146,9 +146,9 @@ def test_other_weights_are_refused(street):
 
 def test_training_learns_to_tell_patches_from_the_rest(streets):
     torch.manual_seed(0)
-    crops, rng = PastedCrops([streets], [1]), np.random.default_rng(0)
-    training = SegmenterTraining(network := MaskNetwork(), crops, 60, 5e-3, rng)
-    losses = [training.step() for _ in range(60)]
+    crops = PastedCrops([streets], [1])
+    training = SegmenterTraining(network := MaskNetwork(), 60, 5e-3)
+    losses = [training.step(crops.batch(3, [], seed)) for seed in range(60)]
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
     set_threshold(network, crops.held_out(), 0.01)
     (held,) = crops.held_out()[0]

@@ -35,7 +35,7 @@ class DarknetSettings(Settings):
 class DarknetYolo(Detector):
     """YOLOv2 to YOLOv4 and their kin. A box's score is its objectness times its class score."""
 
-    is_deterministic = True
+    is_deterministic = runs_in_batches = True
     max_detections = 300
 
     def __init__(self, weights: Path, classes: Names | None, settings: DarknetSettings) -> None:

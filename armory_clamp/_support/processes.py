@@ -1,0 +1,62 @@
+"""Other processes, for work that holds the GIL."""
+
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+from loky import ProcessPoolExecutor
+
+State = TypeVar("State")
+Result = TypeVar("Result")
+
+_ONE_CORE = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "MKL_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+}
+_state: list[Any] = []  # in a worker, its own
+
+
+class Processes(Generic[State]):
+    """`count` workers, each with one core and its own copy of `state`.
+
+    With a `count` of 0, work is done in this process as soon as it is submitted.
+    """
+
+    def __init__(self, state: State, count: int) -> None:
+        self.state, self.count = state, count
+        self._pool = count and ProcessPoolExecutor(
+            count, initializer=_start, initargs=(pickled(state),), env=_ONE_CORE
+        )
+
+    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Have `work(state, *arguments)` called."""
+        if self._pool:
+            return self._pool.submit(_call, work, *arguments)
+        done: Future[Result] = Future()
+        done.set_result(work(self.state, *arguments))
+        return done
+
+    def close(self) -> None:
+        """Stop the workers, whatever they are doing."""
+        if self._pool:
+            self._pool.shutdown(kill_workers=True)
+
+
+def pickled(value: Any, modules: Iterable[str] = ()) -> bytes:
+    """For another process. The code of `modules` goes with it, as that of a script does."""
+    for name in sys.modules.keys() & modules:
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+    return cloudpickle.dumps(value)
+
+
+def _start(state: bytes) -> None:
+    _state.append(cloudpickle.loads(state))
+
+
+def _call(work: Callable[..., Result], *arguments: Any) -> Result:
+    return work(_state[0], *arguments)
