@@ -14,6 +14,7 @@ BENCHMARKS = [
     "scale",
     "steps",
     "damage",
+    "families",
     "against_art",
     "detector",
     "fusion",

@@ -52,12 +52,12 @@ def _yolo(data):
     return ac.load_detector(data / "yolo-fastest/yolo-fastest-1.1.cfg", letterbox=True)
 
 
-def _on_people(data, rows, attacks, detector=None):
+def _on_people(data, rows, attacks, detector=None, threat=_ON_PEOPLE):
     photos = ac.load_data(data / "coco128")
     person = find_label("person", photos.classes)
     frames = [frame for frame in photos if person in frame.objects.labels]
     settings = {"fit_on": data / "coco128", "classes": ["person"]}
-    return _audit(detector or _yolo(data), frames, rows, attacks, [_ON_PEOPLE], 0.015, **settings)
+    return _audit(detector or _yolo(data), frames, rows, attacks, [threat], 0.015, **settings)
 
 
 def _on_carla(data, rows, attacks, threats):
@@ -94,6 +94,17 @@ def per_photo(data, rows, options):
     return _on_people(data, rows, {"per photo": {"like": "colour", "kwargs": settings}})
 
 
+def one_patch(data, rows, options):
+    """What Jedi and ObjectSeeker were built for: one large patch, made for the bare detector."""
+    bare = {"transfer": True, "resolution": 1}
+    attacks = {
+        "grey square": {"like": "plain"},
+        "hiding": {"like": "colour", "kwargs": bare | {"objective": "hide"}},
+        "inventing": {"like": "flood", "kwargs": bare},
+    }
+    return _on_people(data, rows, attacks, threat={"on": "object"})
+
+
 def detr(data, rows, options):
     attacks = {"grey square": {"like": "plain"}} | _given(data, options.patches)
     if steps := 300 if options.steps is None else options.steps:
@@ -122,6 +133,7 @@ PARTS = {
         transferred,
         adaptive,
         per_photo,
+        one_patch,
         detr,
         carla_transferred,
         carla_fixed,

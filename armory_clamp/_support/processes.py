@@ -1,5 +1,6 @@
 """Other processes, for work that holds the GIL."""
 
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -7,6 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 from loky import ProcessPoolExecutor
+
+from armory_clamp._support.memory import keep_freed_memory
+from armory_clamp._support.threads import keep_to_one_core
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -18,19 +22,25 @@ _ONE_CORE = {
     "OPENBLAS_NUM_THREADS": "1",
     "OPENCV_FOR_THREADS_NUM": "1",
 }
+_IDLE_SECONDS = 120  # so that none outlives a parent that was killed
 _state: list[Any] = []  # in a worker, its own
 
 
 class Processes(Generic[State]):
     """`count` workers, each with one core and its own copy of `state`.
 
-    With a `count` of 0, work is done in this process as soon as it is submitted.
+    The code of `modules` goes with it. With a `count` of 0, work is done in this process as soon
+    as it is submitted.
     """
 
-    def __init__(self, state: State, count: int) -> None:
+    def __init__(self, state: State, count: int, modules: Iterable[str] = ()) -> None:
         self.state, self.count = state, count
         self._pool = count and ProcessPoolExecutor(
-            count, initializer=_start, initargs=(pickled(state),), env=_ONE_CORE
+            count,
+            timeout=_IDLE_SECONDS,
+            initializer=_start,
+            initargs=(_pickled(state, modules),),
+            env=_ONE_CORE,
         )
 
     def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
@@ -47,14 +57,16 @@ class Processes(Generic[State]):
             self._pool.shutdown(kill_workers=True)
 
 
-def pickled(value: Any, modules: Iterable[str] = ()) -> bytes:
-    """For another process. The code of `modules` goes with it, as that of a script does."""
+def _pickled(value: Any, modules: Iterable[str]) -> bytes:
     for name in sys.modules.keys() & modules:
         cloudpickle.register_pickle_by_value(sys.modules[name])
     return cloudpickle.dumps(value)
 
 
 def _start(state: bytes) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    keep_freed_memory()
+    keep_to_one_core()
     _state.append(cloudpickle.loads(state))
 
 

@@ -20,6 +20,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def keep_to_one_core() -> None:
+    """From now on, this thread shares no picture with others, since the cores are all busy."""
+    threading.current_thread().name = _WORKER
+
+
 def ordered_map(
     work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Result]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
+from armory_clamp._support.memory import keep_freed_memory
 from armory_clamp._support.settings import parse
 from armory_clamp._support.threads import ordered_map
 from armory_clamp.attacks.base import Access, Budget, Staged, Winner, frames_at_once, most_harmful
@@ -160,6 +161,7 @@ class PatchAttack(EvasionAttack):
     ) -> tuple[np.ndarray, list[Trace]]:
         """`generate`, and what the attack saw on each frame."""
         detector, layout, attacked = self._own_detector(), Layout.of(self.estimator), np.array(x)
+        keep_freed_memory()
         frames = frames_of(attacked, layout, y_patch_metadata)
         targets = targets_of(y, len(frames), detector.classes, self.targeted)
         scale = np.asarray(1 if attacked.dtype == np.uint8 else 255 / layout.white, attacked.dtype)

@@ -19,6 +19,7 @@ from armory_clamp._support.imports import find
 from armory_clamp._support.settings import Settings
 from armory_clamp.attacks.objectives import OBJECTIVES, Objective
 from armory_clamp.attacks.optimisers import OPTIMISERS, Optimiser, Schedule
+from armory_clamp.models.windowed.window import Windowing
 from armory_clamp.site import Outline, opacity
 
 Backward = Literal["own", "identity", "auto", "bypass"]
@@ -62,7 +63,7 @@ class AttackSettings(Settings):
 
     seed: NonNegativeInt = 0
     batch_size: PositiveInt | None = None
-    windowed: bool = True
+    windowed: Windowing = "cut"
     verbose: bool = False
 
     def opacity(self) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from armory_clamp.defenses.defended import Defended, detect_in, input_for, strai
 from armory_clamp.defenses.view import BoxTransform, View
 from armory_clamp.frame import Detections, Objects, box_areas
 from armory_clamp.models.detector import Detector
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 LossFunction = Callable[[Detector, Tensor, Objects], Tensor]
 
@@ -53,7 +53,7 @@ class AttackTarget:
         clean: View,
         box: Box,
         rng: np.random.Generator,
-        windowed: bool = True,
+        windowed: Windowing = True,
         earlier: "AttackTarget | None" = None,
         bypass: bool = False,
     ) -> None:

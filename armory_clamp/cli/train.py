@@ -71,6 +71,8 @@ def train(
     reading: "FolderSettings",
 ) -> None:
     """Train the compact detector, or else the depth model (--depth) or a --defense."""
+    from armory_clamp._support.memory import keep_freed_memory
+
     defense = defending["defense"]
     attacking = {f"--{name}": given for name, given in defending.items() if name != "defense"}
     for applies, when, options in (
@@ -102,6 +104,7 @@ def train(
     if start and start.resolve() == output.resolve():
         raise InputError(f"{output}: is also --start; choose another name")
     output.parent.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
     if defense:
         settings = {"steps": steps, "learning_rate": learning_rate, "seed": seed}
         losses = trained_defense(defending, folders, shares, output, start=start, **settings)

@@ -79,6 +79,7 @@ class Plan(Settings):
     paper: list[PaperRow] = Field(default=[])
     records: Path | None = None
     resume: bool = True
+    workers: PositiveInt | None = None
     ray: RaySettings | None = None
 
     @field_validator("defenses", mode="before")

@@ -8,6 +8,8 @@ import numpy as np
 
 Place = tuple[str, str]  # a defense and an attack
 
+_LONG_SECONDS, _LONG_STEPS = 30, 400
+
 
 @dataclass(frozen=True)
 class Status:
@@ -50,6 +52,12 @@ class Clock:
         self._seconds[place].append(now - self._last)
         self._left[place] -= 1
         self._last, self.done = now, self.done + 1
+
+    def is_long(self) -> bool:
+        """Whether enough is left to be worth starting other processes for."""
+        if self.done > 1 and (seconds := self.seconds_left()) is not None:
+            return seconds > _LONG_SECONDS
+        return sum(self._steps.get(at, 0) * left for at, left in self._left.items()) > _LONG_STEPS
 
     def seconds_left(self) -> float | None:
         """None until an attack has been timed, if any is left: a figure would be a guess."""

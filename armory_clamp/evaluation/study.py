@@ -10,6 +10,7 @@ import numpy as np
 
 from armory_clamp._support.errors import InputError, printable
 from armory_clamp._support.files import decoded
+from armory_clamp._support.memory import keep_freed_memory
 from armory_clamp.constraints.calibration.suitability import SAMPLE
 from armory_clamp.datasets.base import Frames
 from armory_clamp.evaluation.aggregation import Aggregator
@@ -76,7 +77,13 @@ class Study:
             for name, group in self._groups[1:]
         }
         self._clock, self._on_status = Clock(steps), on_status
-        with closing(RayWorkers(evaluator, ray) if ray else LocalWorkers(evaluator)) as workers:
+        keep_freed_memory()
+        workers: Workers = (
+            RayWorkers(evaluator, ray)
+            if ray
+            else LocalWorkers(evaluator, self.plan.workers, self._clock.is_long)
+        )
+        with closing(workers):
             self.environment = workers.environment()
             self._setting = digest(self.environment, self.setup.detector.sha256)
             groups = self._after_alarms(workers)

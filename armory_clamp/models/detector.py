@@ -11,7 +11,7 @@ from torchvision.ops import batched_nms, clip_boxes_to_image
 from armory_clamp._support.devices import device_of
 from armory_clamp.classes import Classes
 from armory_clamp.frame import Detections, Objects
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,12 +107,13 @@ class Detector:
         raise NotImplementedError
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> "Detector":
         """This detector, for one attack on frames that differ from `clean` mostly in `region`.
 
         Whatever it samples, it draws from `rng`. With `windowed`, it may reuse work on `clean`:
         its answers stay the same, but its gradients are then filled in only within `region`.
+        With "cut", a pass that has a gradient may also ignore what changes far from there.
         """
         return self
 

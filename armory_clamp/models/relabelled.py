@@ -18,7 +18,7 @@ from armory_clamp.classes import (
 )
 from armory_clamp.frame import Detections, Objects, unrivalled
 from armory_clamp.models.detector import Candidates, Detector, copy_traits
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 _SAME_OBJECT = 0.5  # IoU
 _NEVER = -30.0  # the logit of a class that the detector lacks
@@ -76,7 +76,7 @@ class RelabelledDetector(Detector):
         return self.inner.training_loss(x, objects.relabelled(own))
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> Detector:
         inner = self.inner.for_attack(clean, region, rng, windowed)
         return RelabelledDetector(inner, self.classes, self.labels)

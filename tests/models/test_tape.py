@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from armory_clamp.models.windowed.rules import NotWindowable
-from armory_clamp.models.windowed.tape import Tape
+from armory_clamp.models.windowed.tape import CUT_CELLS, CUT_PIXELS, Tape
 from armory_clamp.models.windowed.window import Box, Window, read
 
 
@@ -43,6 +43,13 @@ def in_place_residual(conv, x):
     return out
 
 
+def attention(conv, x):
+    keys = conv(x).flatten(2)
+    mixed = (keys @ keys.transpose(1, 2) / keys.shape[2]).softmax(dim=-1) @ x.flatten(2)
+    mixed += keys
+    return mixed.reshape(x.shape)
+
+
 LAYERS = [
     lambda: nn.Conv2d(4, 4, 3, padding=1),
     lambda: nn.Conv2d(4, 4, 1),
@@ -64,6 +71,19 @@ LAYERS = [
     lambda: Wired(in_place_residual),
     lambda: Wired(lambda conv, x: torch.tanh(2 * x) - conv(x) / 3 + 1),
     lambda: Wired(lambda conv, x: conv(torch.cat([x[:, 3:], x[:, :3].sigmoid()], 1))),
+    lambda: Wired(lambda conv, x: conv(torch.cat(x.chunk(2, 1)[::-1], 1))),
+    lambda: Wired(lambda conv, x: torch.cat(x.split([1, 3], dim=1)[::-1], 1)),
+    lambda: nn.Sequential(nn.ConstantPad2d((0, 1, 2, 1), -9.0), nn.MaxPool2d(2)),
+    lambda: nn.Dropout().eval(),
+    # These are not local.
+    lambda: Wired(lambda conv, x: x * conv(functional.adaptive_avg_pool2d(x, 1)).sigmoid()),
+    lambda: Wired(attention),
+    lambda: Wired(lambda conv, x: (x - x.mean()) * x[:, :1].flip(3)),
+    lambda: Wired(lambda conv, x: torch.ones(x.shape).double().add_(conv(x), alpha=2)),
+    lambda: Wired(lambda conv, x: torch.cat(x.flatten(2).chunk(2, 1)[::-1], 1).view(x.shape)),
+    lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"),
+    lambda: nn.GroupNorm(1, 4),
+    lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="replicate"),
 ]
 
 
@@ -101,6 +121,18 @@ def test_a_window_grows_only_by_the_kernels_reach_and_skips_untouched_streams():
     assert (rgb.box, depth) == (Box(5, 10, 8, 13), None)
 
 
+def test_a_cut_window_stays_near_its_focus_even_after_a_global_layer():
+    layers = [nn.Conv2d(4, 4, 3, padding=1) for _ in range(30)]
+    model = nn.Sequential(*layers[:15], nn.GroupNorm(1, 4), *layers[15:])
+    tape, box = Tape(lambda x: [model(x)], torch.rand(1, 4, 96, 96), 4), Box(40, 40, 50, 50)
+    window = Window(torch.rand(1, 4, 10, 10), box)
+    (exact,), (cut,) = tape.replay(window), tape.replay(window, focus=box)
+    assert (exact.box, cut.box) == (Box(0, 0, 96, 96), box.grown(CUT_PIXELS + CUT_CELLS))
+    torch.testing.assert_close(
+        box.crop(exact.values), box.within(cut.box).crop(cut.values), atol=0.01, rtol=0
+    )
+
+
 def fills_a_view(x):
     canvas = torch.zeros(1, 4, 8, 8)
     canvas[:, :2].add_(x)
@@ -115,18 +147,12 @@ def writes_through_a_view(x):
 @pytest.mark.parametrize(
     "network",
     [
-        lambda x: x - x.mean(),
-        lambda x: x * x[:, :1],
         lambda x: x if x[0, 0, 0, 0] > 0 else -x,
         lambda x: x.data + 1,
-        lambda x: x.flip(3),
-        lambda x: x[:, :, 1:],
-        lambda x: x[:, :1] + torch.zeros(1, 2, 8, 8),
-        lambda x: torch.add(x, x.relu(), alpha=2),
-        lambda x: functional.interpolate(x, scale_factor=2, mode="bilinear"),
-        nn.GroupNorm(1, 2),
+        lambda x: x[x > 0],
+        lambda x: x.round(),
+        nn.Dropout().train(),
         nn.BatchNorm2d(2).train(),
-        nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
         writes_through_a_view,
         fills_a_view,
     ],

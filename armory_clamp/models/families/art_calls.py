@@ -21,7 +21,7 @@ from armory_clamp.classes import Classes
 from armory_clamp.frame import Detections, Objects
 from armory_clamp.models.detector import Candidates, Detector, copy_traits
 from armory_clamp.models.families.heads import named_only
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 
 class EstimatorDetector(Detector):
@@ -93,7 +93,7 @@ class EstimatorDetector(Detector):
         return ((frames - frames.detach()) * frames.new_tensor(gradient.copy())).sum() + value
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> Detector:
         if not self.network:
             return self

@@ -14,6 +14,7 @@ from armory_clamp.models.families.darknet_files import Weights, read_sections
 from armory_clamp.models.families.darknet_layers import Head, Network
 from armory_clamp.models.families.heads import COCO_80, Names, head_classes, named_columns
 from armory_clamp.models.families.resizing import Resize, size_of
+from armory_clamp.models.families.windowable import Windowable
 from armory_clamp.models.names_file import read_names
 
 _GREY = 0.5  # of its letterbox
@@ -32,7 +33,7 @@ class DarknetSettings(Settings):
     nms_iou: float = Field(default=0.45, gt=0, le=1)
 
 
-class DarknetYolo(Detector):
+class DarknetYolo(Windowable):
     """YOLOv2 to YOLOv4 and their kin. A box's score is its objectness times its class score."""
 
     is_deterministic = runs_in_batches = True
@@ -45,8 +46,8 @@ class DarknetYolo(Detector):
             raise net.error("must take three channels")
         self.size = net.whole("height"), net.whole("width")
         check_pixels(self.size, cfg)
-        self.network = Network(sections, Weights(weights), self.size).eval().requires_grad_(False)
-        counts = {layer.class_count for layer in self.network.layers if isinstance(layer, Head)}
+        self.model = Network(sections, Weights(weights), self.size).eval().requires_grad_(False)
+        counts = {layer.class_count for layer in self.model.layers if isinstance(layer, Head)}
         if len(counts) != 1:
             raise InputError(f"{cfg}: needs [yolo] or [region] layers with one number of classes")
         (count,) = counts
@@ -57,11 +58,14 @@ class DarknetYolo(Detector):
         self.min_score, self.nms_iou = settings.min_score, settings.nms_iou
 
     def candidates(self, x: Tensor) -> Candidates:
-        resize = self._resize(x)
-        rows = self.network(resize.pad(resize.scale(x), _GREY))
+        resize = self.resize_for(x)
+        rows = self.model.decoded(self.network(resize.pad(resize.scale(x), _GREY)))
         return Candidates(resize.to_frame(rows[:, :4]), named_columns(rows[:, 4:], self.classes))
 
-    def _resize(self, x: Tensor) -> Resize:
+    def dense_network(self) -> Network:
+        return self.model
+
+    def resize_for(self, x: Tensor) -> Resize:
         if not self.letterbox:
             return Resize.stretch(size_of(x), self.size)
         (height, width), (tall, wide) = size_of(x), self.size

@@ -55,14 +55,19 @@ class Network(nn.Module):
             self.sources.append(sources)
         weights.check_all_taken()
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Nx(4+K) for a 1x3xHxW picture: the boxes and class logits of all the heads."""
-        maps, found = [x], []
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """For a 1x3xHxW picture: the map that each head reads."""
+        maps, read = [x], []
         for layer, sources in zip(self.layers, self.sources, strict=True):
-            maps.append(layer(*(maps[source] for source in sources)))
-            if isinstance(layer, Head):
-                found.append(maps[-1])
-        return torch.cat(found)
+            inputs = [maps[source] for source in sources]
+            read += inputs if isinstance(layer, Head) else []
+            maps.append(inputs[0] if isinstance(layer, Head) else layer(*inputs))
+        return read
+
+    def decoded(self, maps: Sequence[Tensor]) -> Tensor:
+        """Nx(4+K) from those maps: the boxes and class logits of all the heads."""
+        heads = (layer for layer in self.layers if isinstance(layer, Head))
+        return torch.cat([head(x) for head, x in zip(heads, maps, strict=True)])
 
 
 class Head(nn.Module):
@@ -109,7 +114,7 @@ class _Route(nn.Module):
             raise section.error("group_id must be less than groups")
 
     def forward(self, *maps: Tensor) -> Tensor:
-        return torch.cat([x.unflatten(1, (self.groups, -1))[:, self.group] for x in maps], dim=1)
+        return torch.cat([x.chunk(self.groups, 1)[self.group] for x in maps], dim=1)
 
 
 class _Merge(nn.Module):

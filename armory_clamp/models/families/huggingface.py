@@ -1,6 +1,5 @@
 """Hugging Face's DETR and its kin."""
 
-import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d, box_convert
 
-from armory_clamp._support.devices import private_copy
+from armory_clamp._support.devices import fast_precision, private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.imports import blaming
 from armory_clamp._support.settings import Settings, parse
 from armory_clamp.frame import Detections, Objects
-from armory_clamp.models.detector import Candidates, Detector, softmax_log_odds
+from armory_clamp.models.detector import Candidates, Detector, copy_traits, softmax_log_odds
 from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
 from armory_clamp.models.families.resizing import Resize, rounded_up, size_of, xyxy
-from armory_clamp.models.windowed.network import on_windows
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.families.windowable import Windowable, with_part
+from armory_clamp.models.windowed.window import Box, Windowing
 
 _BICUBIC = 3  # Pillow's number for it, which processors use
 
@@ -48,12 +47,12 @@ _ARCHITECTURES = {
 }
 
 
-class Detr(Detector):
+class Detr(Windowable):
     """A private copy of a `transformers` detector. Its candidates are its queries.
 
     Frames are resized, normalised and padded as `processor` would, but differentiably.
     With `resize` false, they keep their size and are only padded as far as the model needs.
-    With `bfloat16`, an attack's candidates are computed in that precision. Detections never are.
+    With `bfloat16`, an attack's candidates are computed in that precision, where it is faster.
     """
 
     has_training_loss = True
@@ -71,12 +70,15 @@ class Detr(Detector):
         self.model: Any = _with_frozen_norms(_without_hooks(private_copy(model).float()))
         self.processor, self.resize = private_copy(processor), resize
         self.bfloat16 = bfloat16
+        parts = [name for name, each in self.model.named_modules() if _wraps_a_backbone(each)]
+        is_plain = len(parts) == 1 and not self.architecture.adds_hooks
+        self._backbone = f"{parts[0]}.model" if is_plain else ""
         own = model.config.id2label
         self.has_names = classes is not None or own.get(0) != "LABEL_0"
         self.classes = head_classes(classes or (own if self.has_names else None), len(own))
 
     def candidates(self, x: Tensor) -> Candidates:
-        resize = self._resize(x)
+        resize = self.resize_for(x)
         outputs = self._run(x, resize)
         logits, labels = outputs.logits[0].float(), self.model.config.num_labels
         if logits.shape[1] > labels:  # a softmax, with "no object" last
@@ -86,41 +88,32 @@ class Detr(Detector):
 
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
-        resize = self._resize(x)
+        resize = self.resize_for(x)
         outputs = self._run(x, resize)
         (found,) = self.processor.post_process_object_detection(outputs, self.min_score)
         found["boxes"] = found["boxes"] * self._extent(resize, x)
         return named_only(Detections.of(found, self.classes))
 
     def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
-        resize = self._resize(x)
+        resize = self.resize_for(x)
         boxes = box_convert(x.new_tensor(objects.boxes) / self._extent(resize, x), "xyxy", "cxcywh")
         target = {"class_labels": torch.tensor(objects.labels, device=x.device), "boxes": boxes}
         return self._run(x, resize, labels=[target]).loss
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> Detector:
-        twin = _InBfloat16(self, self) if self.bfloat16 else self
-        return twin._on_windows(clean, region) if windowed else twin
+        exact = super().for_attack(clean, region, rng, windowed)
+        if not self.bfloat16:
+            return exact
+        with fast_precision(clean.device):
+            return _InBfloat16(exact, super().for_attack(clean, region, rng, windowed))
 
-    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
-        return self._on_windows(clean, region) if self.gradient_path == "windowed" else None
+    def dense_network(self) -> nn.Module | None:
+        """Its convolutional backbone."""
+        return self.model.get_submodule(self._backbone) if self._backbone else None
 
-    @torch.no_grad()
-    def _on_windows(self, clean: Tensor, region: Box) -> "Detr":
-        """With its convolutional backbone, if it has one, recorded on `clean`."""
-        modules = self.model.named_modules()
-        parts = [f"{name}.model" for name, each in modules if _wraps_a_backbone(each)]
-        if len(parts) != 1 or self.architecture.adds_hooks:
-            return self
-        twin, resize = copy.copy(self), self._resize(clean)
-        twin.model = on_windows(self.model, parts[0], resize.reach(region))
-        twin._run(clean, resize)
-        twin.gradient_path = twin.model.get_submodule(parts[0]).path
-        return twin
-
-    def _resize(self, x: Tensor) -> Resize:
+    def resize_for(self, x: Tensor) -> Resize:
         scaled = canvas = size_of(x)
         if self.resize:
             blank = np.zeros((*scaled, 3), np.uint8)
@@ -147,24 +140,30 @@ class Detr(Detector):
         if self.architecture.masks_padding:
             inputs["pixel_mask"] = resize.pad(torch.ones_like(x[:, 0]), 0).long()
         model = private_copy(self.model) if self.architecture.adds_hooks else self.model
+        model = with_part(model, self._backbone, self._windows) if self._windows else model
         return model(resize.pad(x, 0), **inputs)
 
 
-class _InBfloat16(Detr):
+class _InBfloat16(Detector):
     """Detects as `exact` does, and takes its candidates from `rough` in reduced precision."""
 
-    def __init__(self, exact: Detr, rough: Detr) -> None:
-        vars(self).update(vars(exact))
-        self._exact, self._rough = exact, rough
+    def __init__(self, exact: Detector, rough: Detector) -> None:
+        copy_traits(exact, self)
+        self._exact, self._rough, self.gradient_path = exact, rough, rough.gradient_path
 
     def candidates(self, x: Tensor) -> Candidates:
-        with torch.autocast(x.device.type, torch.bfloat16):
+        with fast_precision(x.device):
             return self._rough.candidates(x)
 
-    def _on_windows(self, clean: Tensor, region: Box) -> Detr:
-        with torch.autocast(clean.device.type, torch.bfloat16):
-            rough = self._rough._on_windows(clean, region)
-        return _InBfloat16(self._exact._on_windows(clean, region), rough)
+    def detect(self, x: Tensor) -> Detections:
+        return self._exact.detect(x)
+
+    def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
+        return self._exact.training_loss(x, objects)
+
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
+        exact, rough = (each.moved_to(clean, region, rng) for each in (self._exact, self._rough))
+        return exact and rough and _InBfloat16(exact, rough)
 
 
 class _Options(Settings):

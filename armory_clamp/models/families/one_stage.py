@@ -1,10 +1,8 @@
 """torchvision's one-stage detectors: RetinaNet, FCOS, SSD and SSDlite."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,17 +13,16 @@ from armory_clamp._support.devices import device_of, private_copy
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.settings import unknown_setting
 from armory_clamp.frame import Detections, Objects
-from armory_clamp.models.detector import Candidates, Detector, log_odds, softmax_log_odds
+from armory_clamp.models.detector import Candidates, log_odds, softmax_log_odds
 from armory_clamp.models.families.heads import Names, head_classes, named_columns, named_only
 from armory_clamp.models.families.resizing import Resize, size_of
-from armory_clamp.models.windowed.network import WindowedNetwork, on_windows
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.families.windowable import Windowable, with_part
 
 MODELS = (RetinaNet, FCOS, SSD)
 _LOSSES = ("classification", "bbox_regression", "bbox_ctrness")  # the last is FCOS's alone
 
 
-class OneStage(Detector):
+class OneStage(Windowable):
     """A private copy of a torchvision RetinaNet, FCOS or SSD. Its candidates are its anchors.
 
     classes: names by label. torchvision counts the background as label 0.
@@ -62,9 +59,9 @@ class OneStage(Detector):
     def candidates(self, x: Tensor) -> Candidates:
         model = self.model
         images, _ = model.transform(x)
-        features = _levels(model.backbone(images.tensors))
-        outputs = {name: batch[0] for name, batch in model.head(features).items()}
-        (anchors,) = model.anchor_generator(images, features)
+        features, batches = self.network(images.tensors)
+        outputs = {name: batch[0] for name, batch in batches.items()}
+        (anchors,) = model.anchor_generator(images, _levels(features))
         logits, offsets = outputs["cls_logits"], outputs["bbox_regression"]
         if isinstance(model, FCOS):
             boxes = model.box_coder.decode(offsets, anchors)
@@ -79,34 +76,40 @@ class OneStage(Detector):
 
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
-        return named_only(Detections.of(self.model(x)[0], self.classes))
+        return named_only(Detections.of(self._for_one_call()(x)[0], self.classes))
 
     def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
         # Only the outermost module trains, and only in this call: batch norms stay frozen, and
         # other threads go on detecting.
-        model = copy.copy(self.model)
+        model = self._for_one_call()
         model.training = True
         boxes, labels = x.new_tensor(objects.boxes), torch.tensor(objects.labels, device=x.device)
         losses = model(x, [{"boxes": boxes, "labels": labels}])
         return torch.stack([losses[name] for name in losses if name in self.attack_losses]).sum()
 
-    def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
-    ) -> Detector:
-        if not windowed:
-            return self
-        images, _ = self.model.transform(clean)
-        reach = Resize.stretch(size_of(clean), images.image_sizes[0]).reach(region)
-        twin = copy.copy(self)
-        twin.model = on_windows(self.model, "backbone", reach)
-        with torch.no_grad():
-            twin.model.backbone(images.tensors)
-        twin.gradient_path = twin.model.backbone.path
-        return twin
+    def resize_for(self, x: Tensor) -> Resize:
+        blank = torch.empty(x.shape[1:], device="meta")
+        return Resize.stretch(size_of(x), self.model.transform.resize(blank)[0].shape[1:])
 
-    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
-        is_recorded = isinstance(self.model.backbone, WindowedNetwork)
-        return self.for_attack(clean, region, rng) if is_recorded else None
+    def dense_network(self) -> Callable[[Tensor], tuple[Any, dict[str, Tensor]]]:
+        return self._features_and_outputs
+
+    def _features_and_outputs(self, canvas: Tensor) -> tuple[Any, dict[str, Tensor]]:
+        features = self.model.backbone(canvas)
+        return features, self.model.head(_levels(features))
+
+    def _for_one_call(self) -> Any:
+        """A shallow copy of the model, whose backbone and head answer from `network`."""
+        backbone: Any = nn.Module()
+        head: Any = nn.Module()
+
+        def run(canvas: Tensor) -> Any:
+            features, outputs = self.network(canvas)
+            head.forward = lambda _: outputs
+            return features
+
+        backbone.forward, head.compute_loss = run, getattr(self.model.head, "compute_loss", None)
+        return with_part(with_part(self.model, "backbone", backbone), "head", head)
 
 
 class _FixedAnchors(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor
 from armory_clamp.frame import Detections, Objects
 from armory_clamp.models.detector import Candidates, Detector, copy_traits
 from armory_clamp.models.families.resizing import Resize, Size, size_of
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 
 class Preprocessed(Detector):
@@ -49,7 +49,7 @@ class Preprocessed(Detector):
         return self.inner.training_loss(self._prepared(x), replace(objects, boxes=boxes.numpy()))
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> Detector:
         if self.size:
             region = self._resize(clean).reach(region).intersection(Box(0, 0, *self.size))

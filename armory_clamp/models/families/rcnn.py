@@ -23,7 +23,7 @@ from armory_clamp.models.sampler import in_training
 from armory_clamp.models.windowed.rcnn import WindowedRCNN
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.training_loss import LOSSES, WindowedTrainingLoss
-from armory_clamp.models.windowed.window import Box
+from armory_clamp.models.windowed.window import Box, Windowing
 
 _TRIAL_SIDE = 128
 _PROPOSALS = 1000  # anchors that `candidates` takes to the second stage
@@ -85,7 +85,7 @@ class RCNN(Detector):
         return self._through_both_stages(stages, best.sort().values, x)
 
     def candidates_near(self, x: Tensor, boxes: Tensor, count: int) -> Candidates:
-        stages = self._stages(x)
+        stages = self._stages(x, Box.around_boxes(boxes))
         anchors, fit = self._anchors_at(stages, boxes * _zoom(stages, x), count > 1)
         if count > 1:
             with torch.no_grad():
@@ -98,7 +98,7 @@ class RCNN(Detector):
         return torch.stack([losses[name] for name in self.attack_losses if name in losses]).sum()
 
     def for_attack(
-        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool = True
+        self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
     ) -> Detector:
         return _AttackedRCNN(self, self._checked(clean), region, rng, windowed)
 
@@ -124,7 +124,7 @@ class RCNN(Detector):
                 features = {"0": features} if isinstance(features, Tensor) else features
                 pooler(features, [x.new_zeros(0, 4)], [x.shape[2:]])
 
-    def _stages(self, x: Tensor) -> Stages:
+    def _stages(self, x: Tensor, read: Box | None = None) -> Stages:
         return _DenseStages(self.model, self._checked(x))
 
     def _anchors_at(self, stages: Stages, boxes: Tensor, loosely: bool) -> tuple[Tensor, Tensor]:
@@ -157,10 +157,15 @@ class _AttackedRCNN(RCNN):
     """`detector` during one attack: on windows where it can be, and with a seeded sampler."""
 
     def __init__(
-        self, detector: RCNN, clean: Tensor, region: Box, rng: np.random.Generator, windowed: bool
+        self,
+        detector: RCNN,
+        clean: Tensor,
+        region: Box,
+        rng: np.random.Generator,
+        windowed: Windowing,
     ) -> None:
         vars(self).update(vars(detector))
-        self._region, self._rng = region, rng
+        self._region, self._rng, self._cuts = region, rng, windowed == "cut"
         self._anchors: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
         self._windows: WindowedRCNN | None = None
         self._loss: WindowedTrainingLoss | None = None
@@ -201,13 +206,14 @@ class _AttackedRCNN(RCNN):
     def _training_model(self) -> GeneralizedRCNN:
         return in_training(self.model, self._rng)
 
-    def _stages(self, x: Tensor) -> Stages:
+    def _stages(self, x: Tensor, read: Box | None = None) -> Stages:
         if self._windows and self._follows(x):
             self.gradient_path = "windowed"
-            if stages := self._windows.replay(x, self._region):
+            focus = self._region.union(read) if self._cuts and x.requires_grad else None
+            if stages := self._windows.replay(x, self._region, focus):
                 return stages
             self._record(x.detach())
-            if self._windows and (stages := self._windows.replay(x, self._region)):
+            if self._windows and (stages := self._windows.replay(x, self._region, focus)):
                 self.gradient_path = "windowed (recorded anew, as most of the frame changed)"
                 return stages
         return super()._stages(x)

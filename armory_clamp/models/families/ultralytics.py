@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from armory_clamp.models.families.heads import (
 )
 from armory_clamp.models.families.resizing import Resize, rounded_up, size_of
 from armory_clamp.models.families.ultralytics_import import ultralytics_tasks
+from armory_clamp.models.families.windowable import Windowable
 
 _GREY = 114 / 255  # of its letterbox
 _HEADS = ("Detect", "v10Detect", "Segment", "Segment26", "Pose", "Pose26")
@@ -49,7 +51,7 @@ class YoloSettings(Settings):
     nms_iou: float = Field(default=0.7, gt=0, le=1)
 
 
-class UltralyticsYolo(Detector):
+class UltralyticsYolo(Windowable):
     """A private copy of an Ultralytics `DetectionModel`. Its candidates are its anchor points."""
 
     is_deterministic = True
@@ -77,12 +79,10 @@ class UltralyticsYolo(Detector):
         return _blank, (type(self),), vars(self)
 
     def candidates(self, x: Tensor) -> Candidates:
-        resize = self._letterbox(x)
-        decoded, raw = self._for_one_call()(resize.pad(resize.scale(x), _GREY))
-        if isinstance(decoded, tuple):  # with the prototypes of masks
-            decoded = decoded[0]
-        boxes = resize.to_frame(box_convert(decoded[0, :4].T, "cxcywh", "xyxy"))
-        return Candidates(boxes, named_columns(raw["scores"][0].T, self.classes))
+        resize = self.resize_for(x)
+        boxes, logits = self.network(resize.pad(resize.scale(x), _GREY))
+        boxes = resize.to_frame(box_convert(boxes.T, "cxcywh", "xyxy"))
+        return Candidates(boxes, named_columns(logits[0].T, self.classes))
 
     @torch.no_grad()
     def detect(self, x: Tensor) -> Detections:
@@ -96,17 +96,23 @@ class UltralyticsYolo(Detector):
         best = best[best.scores > self.min_score][: self.max_detections]
         return replace(best, boxes=best.boxes.clip(0, np.array(size_of(x)[::-1] * 2, np.float32)))
 
-    def _letterbox(self, x: Tensor) -> Resize:
+    def resize_for(self, x: Tensor) -> Resize:
         """The longer side becomes `size`, and the other is padded to a multiple of the stride."""
         zoom = self.size / max(size_of(x))
         height, width = (max(1, round(side * zoom)) for side in size_of(x))
         return Resize.centred(size_of(x), (height, width), rounded_up((height, width), self.stride))
 
-    def _for_one_call(self) -> nn.Module:
-        """The head keeps the grid of its last frame, so each call gets a head of its own."""
+    def dense_network(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        return self._boxes_and_logits
+
+    def _boxes_and_logits(self, canvas: Tensor) -> tuple[Tensor, Tensor]:
+        # The head keeps the grid of its last frame, so each call gets a head of its own.
         model, (*layers, head) = copy.copy(self.model), self.model.model
         model._modules = {"model": nn.Sequential(*layers, copy.copy(head))}
-        return model
+        decoded, raw = model(canvas)
+        if isinstance(decoded, tuple):  # with the prototypes of masks
+            decoded = decoded[0]
+        return decoded[0, :4], raw["scores"]
 
 
 def is_ultralytics(model: object) -> bool:

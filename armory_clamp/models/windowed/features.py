@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from armory_clamp.models.windowed.window import Box, Window, read
+from armory_clamp.models.windowed.window import Window, whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,7 @@ class FeatureMap:
     window: Window | None
 
     def whole(self) -> Tensor:
-        return read(self.clean, self.window, Box.whole(self.clean))
+        return whole(self.clean, self.window)
 
     def touches(self, boxes: Tensor) -> Tensor:
         """Which of the Nx4 boxes (x1, y1, x2, y2, in this map's pixels) may read the window."""

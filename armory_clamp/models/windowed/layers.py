@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from armory_clamp.models.windowed.kernel import Kernel, Pair
-from armory_clamp.models.windowed.window import Box, Window, read
+from armory_clamp.models.windowed.window import EVERYWHERE, Box, Window, read, whole
 from armory_clamp.models.windowed.winograd import Winograd
 
 
@@ -84,6 +84,35 @@ class Joined(Layer):
         return Window(self.function(*parts), box)
 
 
+class Dense(Layer):
+    """Any function of whole tensors, such as attention, a group norm or a pooling of the map."""
+
+    def __init__(self, operands: list[Operand], function: Callable[..., Tensor]) -> None:
+        super().__init__(*(operand.layer for operand in operands))
+        self.operands, self.function = operands, function
+
+    def needs(self, box: Box) -> Box:
+        return EVERYWHERE
+
+    def push(self, *windows: Window | None) -> Window:
+        parts = (whole(o.clean, w) for o, w in zip(self.operands, windows, strict=True))
+        return Window(self.function(*parts), Box(0, 0, *self.size))
+
+
+class Padded(Layer):
+    """A constant border, which moves the map down and across."""
+
+    def __init__(self, source: Layer, down: int, across: int) -> None:
+        super().__init__(source)
+        self.down, self.across = down, across
+
+    def needs(self, box: Box) -> Box:
+        return box.within(Box(self.down, self.across, 0, 0))
+
+    def push(self, *windows: Window) -> Window:
+        return Window(windows[0].values, windows[0].box.within(Box(-self.down, -self.across, 0, 0)))
+
+
 class Stacked(Joined):
     """Maps joined by channel."""
 
@@ -125,6 +154,9 @@ class Convolution(Layer):
             x = reached.within(window.box).crop(window.values)
         else:
             x = read(self.clean, window, kernel.read_by(reached))
+        if self.clean is None and self.groups == 1:  # as a product, it starts far sooner
+            mixed = functional.linear(x.permute(0, 2, 3, 1), self.weight.flatten(1), self.bias)
+            return Window(mixed.permute(0, 3, 1, 2), reached)
         if Winograd.suits(x, self.weight, kernel, self.groups):
             return Window(self._winograd(x), reached)
         self.weight = self.weight.contiguous(memory_format=torch.channels_last)

@@ -1,7 +1,8 @@
 """The convolutional part of any detector, computed only where a frame has changed."""
 
 import copy
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,25 +10,25 @@ from torch.utils import _pytree as pytree
 
 from armory_clamp.models.windowed.rules import NotWindowable
 from armory_clamp.models.windowed.tape import MAX_SHARE, TIE_MARGIN, Tape
-from armory_clamp.models.windowed.window import Box, Window, read
-
-Model = TypeVar("Model", bound=nn.Module)
+from armory_clamp.models.windowed.window import Box, Window, whole
 
 
 class WindowedNetwork(nn.Module):
-    """Stands in for `network`, which turns a 1xCxHxW input into feature maps in any containers.
+    """Stands in for `network`, which turns a 1xCxHxW input into tensors in any containers.
 
     It records its first input, and any that differs widely from the recorded one. Its gradient is
-    exact within `region` of the input. `path` says how the last answer was computed.
+    exact within `region` of the input. With `cuts`, a pass that has a gradient follows changes only
+    near that and `also`. `path` says how the last answer was computed.
     """
 
-    def __init__(self, network: nn.Module, region: Box) -> None:
+    def __init__(self, network: Callable[..., Any], region: Box, cuts: bool = False) -> None:
         super().__init__()
-        self.network, self.region, self.path = network, region, "windowed"
+        self.network, self.region, self.cuts, self.path = network, region, cuts, "windowed"
+        self.also: Box | None = None
         self._tape: Tape | None = None
 
     def forward(self, x: Tensor, **options: Any) -> Any:
-        if self.path != "windowed":
+        if self.path != "windowed" or _is_wide(self._wanted(x), x):
             return self.network(x, **options)
         if self._tape is None or (box := self._window(x)) is None:
             try:
@@ -36,9 +37,11 @@ class WindowedNetwork(nn.Module):
                 self.path = reason.path
                 return self.network(x, **options)
         values = box.crop(x).contiguous(memory_format=torch.channels_last)
-        changes = zip(self._tape.clean_outputs, self._tape.replay(Window(values, box)), strict=True)
-        maps = [read(clean, window, Box.whole(clean)) for clean, window in changes]
-        return pytree.tree_unflatten(maps, self._containers)
+        focus = box.union(self.also) if self.cuts and values.requires_grad else None
+        windows = self._tape.replay(Window(values, box), focus=focus)
+        outputs = map(whole, self._tape.clean_outputs, windows)
+        leaves = [next(outputs) if each is Tensor else each for each in self._leaves]
+        return pytree.tree_unflatten(leaves, self._containers)
 
     def moved_to(self, region: Box) -> "WindowedNetwork":
         """With the same recording, and its gradient exact within another region."""
@@ -55,33 +58,19 @@ class WindowedNetwork(nn.Module):
         if x.shape != self._clean.shape:
             return None
         changed = Box.around_differences(x.detach(), self._clean)
-        if changed and changed.area > MAX_SHARE * Box.whole(x).area:
-            return None
-        return self._wanted(x).union(changed)
+        return None if changed and _is_wide(changed, x) else self._wanted(x).union(changed)
 
     def _record(self, clean: Tensor, options: dict[str, Any]) -> Tape:
         def flat(x: Tensor) -> list[Tensor]:
-            maps, self._containers = pytree.tree_flatten(self.network(x, **options))
-            if not all(isinstance(each, Tensor) and each.ndim == 4 for each in maps):
-                raise NotWindowable("it returns more than feature maps")
-            return maps
+            leaves, self._containers = pytree.tree_flatten(self.network(x, **options))
+            if not all(isinstance(each, Tensor | int | None) for each in leaves):
+                raise NotWindowable("it returns more than tensors")
+            self._leaves = [Tensor if isinstance(each, Tensor) else each for each in leaves]
+            return [each for each in leaves if isinstance(each, Tensor)]
 
         self._clean = clean.clone()
         return Tape(flat, self._clean, clean.shape[1])
 
 
-def on_windows(model: Model, part: str, region: Box) -> Model:
-    """A shallow copy of `model` whose submodule at the dotted path `part` is windowed.
-
-    If it already is, the copy shares its recording.
-    """
-    name, _, rest = part.partition(".")
-    child, twin = model.get_submodule(name), copy.copy(model)
-    if rest:
-        replacement = on_windows(child, rest, region)
-    elif isinstance(child, WindowedNetwork):
-        replacement = child.moved_to(region)
-    else:
-        replacement = WindowedNetwork(child, region)
-    twin._modules = model._modules | {name: replacement}
-    return twin
+def _is_wide(box: Box, x: Tensor) -> bool:
+    return box.area > MAX_SHARE * Box.whole(x).area

@@ -50,13 +50,15 @@ class WindowedRCNN:
         twin.recent_reads = deque(maxlen=_REMEMBERED_READS)
         return twin
 
-    def replay(self, x: Tensor, wanted: Box) -> "Replay | None":
+    def replay(self, x: Tensor, wanted: Box, focus: Box | None = None) -> "Replay | None":
         """The model on `x`, with a gradient that is exact within `wanted`.
 
-        None if `x` differs too widely from the clean frame.
+        With a `focus`, changes are followed only near that and what differs from the clean frame.
+        None if `x` differs too widely.
         """
-        window = self._window(x, wanted)
-        return Replay(self, window) if window else None
+        if not (window := self._window(x, wanted)):
+            return None
+        return Replay(self, window, focus and self._resized(focus, x).union(window.box))
 
     def detect(self, x: Tensor) -> dict[str, Tensor] | None:
         """The model's detections in `x`. None as for `replay`."""
@@ -117,9 +119,9 @@ class WindowedRCNN:
 class Replay:
     """Both stages on one frame. Feature maps are computed only where the stages read them."""
 
-    def __init__(self, rcnn: WindowedRCNN, window: Window) -> None:
+    def __init__(self, rcnn: WindowedRCNN, window: Window, focus: Box | None) -> None:
         self.size, self.anchors = rcnn.size, rcnn.anchors
-        self._rcnn, self._window = rcnn, window
+        self._rcnn, self._window, self._focus = rcnn, window, focus
         self._head, self._pool = rcnn.model.rpn.head, rcnn.model.roi_heads.box_roi_pool
         self._outputs: list[FeatureMap] = []
         self._computed: Reads = [None] * len(rcnn.tape.clean_outputs)
@@ -208,16 +210,13 @@ class Replay:
         if not self._outputs or reads != self._computed:
             tape, self._computed = self._rcnn.tape, reads
             with torch.set_grad_enabled(self._window.values.requires_grad):
-                windows = tape.replay(self._window, reads)
+                windows = tape.replay(self._window, reads, self._focus)
             self._outputs = list(map(FeatureMap, tape.clean_outputs, windows))
 
 
 def _around(boxes: Tensor, margin: int) -> Box | None:
-    """The pixels under Nx4 boxes (x1, y1, x2, y2), and `margin` more."""
-    if not len(boxes):
-        return None
-    (left, top), (right, bottom) = boxes[:, :2].amin(0).tolist(), boxes[:, 2:].amax(0).tolist()
-    return Box(int(top), int(left), int(bottom) + 1, int(right) + 1).grown(margin)
+    box = Box.around_boxes(boxes)
+    return box and box.grown(margin)
 
 
 def _joined(first: Reads, second: Reads) -> Reads:

@@ -1,19 +1,23 @@
 """The layer that stands for each torch function. A rule takes that function's arguments.
 
 Rules also fold as they go: batch norm into the convolution before it, and streams that never
-change into a constant.
+change into a constant. What is not local to a window is computed on whole tensors.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 
 from armory_clamp.models.windowed import layers
 from armory_clamp.models.windowed.kernel import Kernel, Pair
 from armory_clamp.models.windowed.layers import Layer, Operand
+from armory_clamp.models.windowed.window import is_map
 
 Function = Callable[..., Tensor]
 _MARK = "_armory_clamp_layer"
@@ -26,6 +30,44 @@ class NotWindowable(Exception):
     def path(self) -> str:
         """As a detector's `gradient_path`."""
         return f"dense (the model cannot be windowed: {self})"
+
+
+class _NotLocal(Exception):
+    """A rule does not hold for these arguments."""
+
+
+def layers_for(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Layer | Sequence[Layer] | None:
+    """For `function` of arguments that change: the layer of its result, or one for each result."""
+    name = function.__name__.strip("_")
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    places = [at for at, leaf in enumerate(leaves) if layer_of(leaf)]
+    if name in _RULES and all(is_map(leaves[at]) for at in places):
+        with suppress(_NotLocal, TypeError, KeyError):
+            return _RULES[name](function, *args, **kwargs)
+    if name not in _RULES and name not in _GLOBAL.split():
+        raise NotWindowable(f"it calls {name}")
+    if name in ("batch_norm", "dropout") and kwargs.get("training"):
+        raise NotWindowable(f"its {name} is in training mode")
+    operands = [_operand(leaves[at]) for at in places]
+    writes = kwargs.get("inplace") or function.__name__ in (f"{name}_", *_IN_PLACE)
+    fixed = [None if at in places else leaf for at, leaf in enumerate(leaves)]
+    if writes and places[0]:  # it is about to overwrite one that does not change
+        fixed[0] = leaves[0].clone()
+
+    def dense(*values: Tensor) -> Any:
+        filled = list(fixed)
+        for at, value in zip(places, values, strict=True):
+            filled[at] = value
+        filled[0] = filled[0].clone() if writes else filled[0]
+        positional, named = pytree.tree_unflatten(filled, structure)
+        return function(*positional, **named)
+
+    if name not in _SPLITS:
+        return layers.Dense(operands, dense)
+    count = len(function(*args, **kwargs))
+    return [layers.Dense(operands, lambda x, at=at: dense(x)[at]) for at in range(count)]
 
 
 def mark(tensor: Tensor, layer: Layer) -> None:
@@ -45,13 +87,13 @@ def layer_of(value: Any) -> Layer | None:
 def _source(x: Tensor, *parameters: Any) -> Layer:
     layer = layer_of(x)
     if layer is None or any(map(layer_of, parameters)):
-        raise NotWindowable("a layer's parameters depend on the input")
+        raise _NotLocal
     return layer
 
 
 def _pair(value: int | Sequence[int]) -> Pair:
     if isinstance(value, str):
-        raise NotWindowable(f"it pads by {value!r}")
+        raise _NotLocal
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
@@ -116,7 +158,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Layer:
     if training:
-        raise NotWindowable("its batch norm uses the statistics of the frame")
+        raise _NotLocal
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
     return _affine(_source(x, weight, bias), scale, (0 if bias is None else bias) - mean * scale)
 
@@ -126,7 +168,7 @@ def _arithmetic(operation: Function) -> Callable[..., Layer]:
         x = a if layer_of(a) else b
         a, b = (t if layer_of(t) else torch.as_tensor(t, dtype=x.dtype).to(x) for t in (a, b))
         if torch.broadcast_shapes(a.shape, b.shape) != x.shape:
-            raise NotWindowable("it broadcasts a feature map")
+            raise _NotLocal
         if layer_of(a) and not layer_of(b) and all(length == 1 for length in b.shape[-2:]):
             # FrozenBatchNorm2d is a product and a sum of this kind.
             one, zero = x.new_ones(()), x.new_zeros(())
@@ -134,7 +176,7 @@ def _arithmetic(operation: Function) -> Callable[..., Layer]:
             scale, shift = (operation(one, b), zero) if scales else (one, operation(zero, b))
             return _affine(_source(a), scale, shift)
         if any(layer_of(term) and term.shape != x.shape for term in (a, b)):
-            raise NotWindowable("it broadcasts a feature map")
+            raise _NotLocal
         terms = [_operand(term if layer_of(term) else term.expand_as(x)) for term in (a, b)]
         return layers.Joined(terms, operation)
 
@@ -159,7 +201,7 @@ def _pooling(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Layer:
 
 def _interpolate(function: Function, x: Tensor, **settings: Any) -> Layer:
     if not settings["mode"].startswith("nearest"):
-        raise NotWindowable(f"it resizes feature maps in mode {settings['mode']!r}")
+        raise _NotLocal
     # Resizing the coordinates themselves shows where each output comes from.
     grid = torch.meshgrid(torch.arange(x.shape[2]), torch.arange(x.shape[3]), indexing="ij")
     rows, columns = function(torch.stack(grid)[None].float(), **settings)[0].long()
@@ -168,7 +210,7 @@ def _interpolate(function: Function, x: Tensor, **settings: Any) -> Layer:
 
 def _concatenate(_: Function, parts: Sequence[Tensor], dim: int = 0) -> Layer:
     if dim not in (1, -3):
-        raise NotWindowable("it joins feature maps other than by channel")
+        raise _NotLocal
     return layers.Stacked(list(map(_operand, parts))) if len(parts) > 1 else _source(parts[0])
 
 
@@ -179,7 +221,7 @@ def _index(_: Function, x: Tensor, index: Any) -> Layer | None:
         and all(isinstance(part, slice) for part in index)
         and all(part == slice(None) for part in (index[0], *index[2:]))
     ):
-        raise NotWindowable("it indexes a feature map other than by channel")
+        raise _NotLocal
     source, wanted = _source(x), range(x.shape[1])[index[1]]
     if isinstance(source, layers.Stacked):
         start = 0
@@ -189,10 +231,40 @@ def _index(_: Function, x: Tensor, index: Any) -> Layer | None:
     return layers.Pointwise(source, lambda values: values[:, index[1]])
 
 
-_ACTIVATIONS = "relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu sigmoid tanh"
+def _split(function: Function, x: Tensor, parts: Any, dim: int = 0) -> list[Layer | None]:
+    if dim not in (1, -3):
+        raise _NotLocal
+    ends = list(accumulate(part.shape[1] for part in function(x, parts, dim)))
+    return [_index(function, x, (slice(None), slice(*each))) for each in pairwise([0, *ends])]
+
+
+def _pad(_: Function, x: Tensor, pad: Sequence[int], mode: str = "constant", **fill: Any) -> Layer:
+    if mode != "constant" or len(pad) != 4 or min(pad) < 0:
+        raise _NotLocal
+    return layers.Padded(_source(x), pad[2], pad[0])
+
+
+def _dropout(_: Function, x: Tensor, training: bool = True, **settings: Any) -> Layer:
+    if training:
+        raise _NotLocal
+    return _source(x)
+
+
+_ACTIVATIONS = (
+    "elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu sigmoid silu tanh"
+)
+_SPLITS = {"chunk", "split", "unbind"}
+_IN_PLACE = "__iadd__", "__isub__", "__imul__", "__itruediv__"
+# Functions with the gradient that autograd gives them, whose results' shapes are fixed.
+_GLOBAL = (
+    "adaptive_avg_pool2d adaptive_max_pool2d amax bmm clamp einsum exp expand expand_as flatten "
+    "flip float group_norm instance_norm layer_norm linear matmul mean neg normalize permute pow "
+    "reshape rsub scaled_dot_product_attention softmax sqrt squeeze stack sum to transpose unbind "
+    "unflatten unsqueeze view"
+)
 
 # By name without underscores at the ends: `add` also stands for `add_` and `__add__`.
-RULES: dict[str, Callable[..., Layer | None]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "conv2d": _convolution,
     "batch_norm": _batch_norm,
     **dict.fromkeys(("add", "iadd", "radd"), _arithmetic(torch.add)),
@@ -205,5 +277,8 @@ RULES: dict[str, Callable[..., Layer | None]] = {
     "detach": lambda _, x: layers.Pointwise(_source(x), Tensor.detach),
     "interpolate": _interpolate,
     "cat": _concatenate,
+    **dict.fromkeys(("chunk", "split"), _split),
+    "pad": _pad,
+    "dropout": _dropout,
     "getitem": _index,
 }

@@ -1,7 +1,7 @@
 """The rectangle of a feature map that may differ from the clean map."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,14 @@ class Box(NamedTuple):
     def whole(cls, maps: Tensor) -> "Box":
         return cls(0, 0, maps.shape[-2], maps.shape[-1])
 
+    @classmethod
+    def around_boxes(cls, boxes: Tensor) -> "Box | None":
+        """The pixels under Nx4 boxes (x1, y1, x2, y2)."""
+        if not len(boxes):
+            return None
+        (left, top), (right, bottom) = boxes[:, :2].amin(0).tolist(), boxes[:, 2:].amax(0).tolist()
+        return cls(int(top), int(left), int(bottom) + 1, int(right) + 1)
+
     @property
     def area(self) -> int:
         return max(0, self.bottom - self.top) * max(0, self.right - self.left)
@@ -63,6 +71,20 @@ class Box(NamedTuple):
         """This box, counted from the top left of `outer`."""
         top, left = outer.top, outer.left
         return Box(self.top - top, self.left - left, self.bottom - top, self.right - left)
+
+
+EVERYWHERE = Box(0, 0, 0, 0).grown(1 << 30)
+# For an attack's gradients: dense, on windows, or on windows that are cut near the patch.
+Windowing = bool | Literal["cut"]
+
+
+def extent(values: Tensor) -> Box:
+    """The whole of a 1xCxHxW map. Any other tensor counts as one pixel."""
+    return Box.whole(values) if is_map(values) else Box(0, 0, 1, 1)
+
+
+def is_map(values: Tensor) -> bool:
+    return values.ndim == 4 and len(values) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +112,11 @@ def read(clean: Tensor, window: Window | None, box: Box) -> Tensor:
         window.values if shared == window.box else shared.within(window.box).crop(window.values)
     )
     return values if shared == box else _Paste.apply(values, clean, box, shared.within(box))
+
+
+def whole(clean: Tensor, window: Window | None) -> Tensor:
+    """All of a map, or of any other tensor. It may be `clean` itself."""
+    return clean if window is None else read(clean, window, extent(clean))
 
 
 class _Paste(torch.autograd.Function):
