@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from armory_clamp import load_data, load_detector
-from armory_clamp._support.devices import has_fast_bfloat16
 from armory_clamp._support.files import cache_folder
 from armory_clamp.datasets.selection import as_selection, fitting_sources, open_for_fitting
 from armory_clamp.defenses.adapt import as_defended
@@ -36,7 +35,7 @@ def _plan(defended, steps):
 
 
 def run(data, rows=tuple(ROWS), steps=70):
-    detr = load_detector("facebook/detr-resnet-50", resize=False, bfloat16=has_fast_bfloat16())
+    detr = load_detector("facebook/detr-resnet-50", resize=False, bfloat16=True)
     for row in rows:
         folder, defended = ROWS[row]
         frames = list(load_data(data / "kitti", depth_folder=folder))

@@ -20,7 +20,9 @@ from armory_clamp.report.terminal import print_summary, progress_display
 INTERRUPTED = 130  # the exit status
 
 
-def run_config(config: Config, output: Path, options: RunOptions, verbose: bool) -> None:
+def run_config(
+    config: Config, output: Path, options: RunOptions, verbose: bool, workers: int | None
+) -> None:
     """Write the results, report and records to `output`, and print the tables."""
     logging.getLogger("armory_clamp").setLevel(logging.DEBUG if verbose else logging.WARNING)
     scenario, output = config["scenario"], output.expanduser()
@@ -30,6 +32,7 @@ def run_config(config: Config, output: Path, options: RunOptions, verbose: bool)
         raise InputError("sysconfig: only `armory run` fetches an `external_github_repo`")
     is_evaluation = is_an_evaluation(config)
     plan = plan_of(config, scenario.get("kwargs") or {}, is_evaluation)
+    plan = plan.model_copy(update={"workers": workers or plan.workers})
     check_output(output)
 
     def save(results: StudyResults) -> Results | StudyResults:

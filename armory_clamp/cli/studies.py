@@ -25,6 +25,9 @@ Check = Annotated[bool, typer.Option("--check", help="Only try one step on one f
 Precheck = Annotated[
     bool, typer.Option(help="First score a few clean frames, and stop if nothing is found.")
 ]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Processes. Default: one for each core, in a long study.")
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Log what is being done.")]
 
 
@@ -33,6 +36,7 @@ def audit(
     output: Output,
     check: Check = False,
     precheck: Precheck = True,
+    workers: Workers = None,
     verbose: Verbose = False,
     *,
     choices: "Choices",
@@ -44,7 +48,7 @@ def audit(
 
     config, frames = starter_config(choices)
     _tell(describe(config, frames))
-    run_config(config, output, RunOptions(check=check, precheck=precheck), verbose)
+    run_config(config, output, RunOptions(check=check, precheck=precheck), verbose, workers)
 
 
 def run(
@@ -63,6 +67,7 @@ def run(
     use_gpu: Annotated[
         bool, typer.Option("--use-gpu", help="Use a GPU, whatever the config's `use_gpu`.")
     ] = False,
+    workers: Workers = None,
     verbose: Verbose = False,
 ) -> None:
     """Run a config as `armory run` would, without Armory's start-up."""
@@ -86,7 +91,7 @@ def run(
     if index is not None:
         with blaming("--index"):
             content["dataset"]["index"] = [int(part) for part in index.split(",")]
-    run_config(content, output, RunOptions(check, num_eval_batches, skip_attack), verbose)
+    run_config(content, output, RunOptions(check, num_eval_batches, skip_attack), verbose, workers)
 
 
 @with_study_options

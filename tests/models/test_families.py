@@ -9,14 +9,12 @@ import numpy as np
 import pytest
 import torch
 from art.estimators.object_detection import PyTorchDetectionTransformer
-from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.ops import box_iou
 
 from armory_clamp.attacks import ComposedPatch
 from armory_clamp.evaluation.fingerprint import digest
 from armory_clamp.frame import Detections, Objects
-from armory_clamp.models.families.huggingface import Detr
-from armory_clamp.models.families.one_stage import OneStage
+from armory_clamp.models.families.windowable import Windowable
 from armory_clamp.models.loading import load_detector
 from armory_clamp.models.losses import detector_loss, fabrication_loss
 from armory_clamp.models.windowed.window import Box
@@ -152,22 +150,36 @@ def test_gradients_are_those_of_batch_norm_written_out(loaded):
 
 
 @pytest.mark.parametrize("region", [Box(40, 60, 80, 100), Box(0, 0, HEIGHT, WIDTH - 9)])
-def test_a_windowed_backbone_gives_the_dense_scores_and_gradient(loaded, region):
-    if not isinstance(loaded, OneStage | Detr):
-        pytest.skip("it has no backbone that is windowed on its own")
+def test_windows_give_the_dense_scores_and_gradient(loaded, region):
+    if not (isinstance(loaded, Windowable) and loaded.dense_network()):
+        pytest.skip("it has no part that is windowed on its own")
     clean, x = patched(loaded, region)
     rng = np.random.default_rng(0)
     elsewhere = loaded.for_attack(clean, Box(100, 150, 120, 170), rng)
     under_attack = elsewhere.moved_to(clean, region, rng) or elsewhere
-    if isinstance(loaded.model, RetinaNet | FCOS) or "Detr" in type(loaded.model).__name__:
-        assert under_attack.gradient_path == "windowed"
+    assert under_attack.gradient_path == "windowed"
     windowed, dense = (scores_and_gradient(each, x, region) for each in (under_attack, loaded))
     for ours, theirs in zip(windowed, dense, strict=True):
         assert (ours - theirs).norm() <= 0.01 * theirs.norm()
 
 
+def test_cut_windows_change_no_detection_and_reach_the_boxes_that_are_asked_for(loaded):
+    region, far = Box(10, 10, 40, 40), torch.tensor([[0.0, 0, WIDTH, HEIGHT]], device=loaded.device)
+    clean, x = patched(loaded, region)
+    exact, cut = (
+        loaded.for_attack(clean, region, np.random.default_rng(0), w) for w in (True, "cut")
+    )
+    np.testing.assert_array_equal(cut.detect(x).scores, exact.detect(x).scores)
+    if loaded.has_candidates:
+        ours, theirs = (d.candidates_near(x.requires_grad_(), far, 1).logits for d in (cut, exact))
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-def test_bfloat16_changes_an_attacks_gradients_but_not_its_detections(device, tmp_path):
+def test_bfloat16_changes_an_attacks_gradients_but_not_its_detections(
+    device, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("armory_clamp._support.devices.has_fast_bfloat16", lambda: True)
     case, region = CASES["detr-padded"](tmp_path), Box(40, 60, 80, 100)
     exact, rough = (
         load_detector(case.source, **case.settings, bfloat16=flag, device_type=device)

@@ -233,11 +233,18 @@ def test_other_peoples_defenses_keep_their_gradient(fixed_proposals, small_stree
     assert error < EXACT
 
 
-def test_a_model_that_cannot_be_windowed_runs_dense_and_says_why(small_street):
+def test_a_global_layer_runs_densely_between_windows(fixed_proposals, small_street):
     model = bundled_detector()
     model.model.backbone.rgb["bn1"] = nn.GroupNorm(4, 64)
     error, path = compare(model, frame_of(small_street), Box(60, 80, 100, 120))
-    assert (error, path) == (0, "dense (the model cannot be windowed: it calls group_norm)")
+    assert (error < WORST, path) == (True, "windowed")
+
+
+def test_a_model_that_cannot_be_windowed_runs_dense_and_says_why(small_street):
+    model = bundled_detector()
+    model.model.backbone.rgb["relu"] = nn.Softshrink()
+    error, path = compare(model, frame_of(small_street), Box(60, 80, 100, 120))
+    assert (error, path) == (0, "dense (the model cannot be windowed: it calls softshrink)")
 
 
 @given(st.integers(0, 2**32))

@@ -16,9 +16,9 @@ from armory_clamp.models.windowed.window import Box, Window, whole
 class WindowedNetwork(nn.Module):
     """Stands in for `network`, which turns a 1xCxHxW input into tensors in any containers.
 
-    It records its first input, and any that differs widely from the recorded one. Its gradient is
-    exact within `region` of the input. With `cuts`, a pass that has a gradient follows changes only
-    near that and `also`. `path` says how the last answer was computed.
+    It records its first input, and any with a gradient that differs widely from that. Its gradient
+    is exact within `region` of the input. With `cuts`, a pass that has a gradient follows changes
+    only near that and `also`. `path` says how the last answer was computed.
     """
 
     def __init__(self, network: Callable[..., Any], region: Box, cuts: bool = False) -> None:
@@ -31,6 +31,8 @@ class WindowedNetwork(nn.Module):
         if self.path != "windowed" or _is_wide(self._wanted(x), x):
             return self.network(x, **options)
         if self._tape is None or (box := self._window(x)) is None:
+            if self._tape and not x.requires_grad:  # such as a wrapper's masked copy
+                return self.network(x, **options)
             try:
                 self._tape, box = self._record(x.detach(), options), self._wanted(x)
             except NotWindowable as reason:
