@@ -2,8 +2,10 @@ import json
 import re
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
+from nbclient import NotebookClient
 
 from armory_clamp._support.errors import InputError
 from armory_clamp.defenses import DistributionClamp
@@ -21,6 +23,14 @@ def test_examples_run(page, result, tmp_path, monkeypatch):
     exec(code, names)
     assert names[result].shape == names["x"].shape
     assert (names[result] != names["x"]).any()
+
+
+def test_the_notebook_runs_and_its_attack_does_harm(tmp_path):
+    notebook = nbformat.read(ROOT / "docs/first-audit.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    clean, worst = re.search(r"falls from (\d\.\d+) to (\d\.\d+)", str(notebook)).groups()
+    assert float(worst) < float(clean)
+    assert (tmp_path / "out/report.html").is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -62,11 +62,7 @@ def spread(target: AttackTarget, site: PatchSite, cell: int) -> Objects:
     while len(order) < min(len(boxes), _MOST_LURES):
         order.append(int(gaps[order].min(axis=0).argmax()))
     turns = np.resize(target.rng.permutation(len(classes)), len(order))
-    half = _shapes(classes)[turns] * cell / 2
-    boxes = np.hstack([centres[order] - half, centres[order] + half]).clip(
-        0, site.visible.shape[::-1] * 2
-    )
-    tried = Objects.of(boxes, np.array(list(classes))[turns])
+    tried = _placed(centres[order], cell, turns, classes, site.visible.shape[::-1])
 
     def worth(count: int) -> float:
         kept = reported(target.defended, target.clean, tried.where(slice(count)), target.transform)
@@ -113,8 +109,18 @@ def scattered(
     rng: np.random.Generator,
 ) -> Objects:
     """Objects of random classes at Nx2 `centres`, in a frame of this (width, height)."""
-    turns = rng.choice(len(classes), len(centres))
-    half = _shapes(classes)[turns] * cells[:, None] / 2
+    return _placed(centres, cells[:, None], rng.choice(len(classes), len(centres)), classes, size)
+
+
+def _placed(
+    centres: np.ndarray,
+    cells: np.ndarray | float,
+    turns: np.ndarray,
+    classes: Classes,
+    size: Sequence[int] | np.ndarray,
+) -> Objects:
+    """Objects of the classes whose positions are `turns`, each in its class's shape."""
+    half = _shapes(classes)[turns] * cells / 2
     boxes = np.hstack([centres - half, centres + half]).clip(0, np.tile(size, 2))
     return Objects.of(boxes, np.array(list(classes))[turns])
 

@@ -88,10 +88,7 @@ def centre_cross(renderer: Renderer, width: int) -> Tensor:
     The width is the side of the upright square that fits in an arm, however the arm slants,
     since the defense's windows are upright.
     """
-    height, length = renderer.shape
-    points = np.stack(np.meshgrid(np.linspace(-1, 1, length), np.linspace(-1, 1, height)), axis=-1)
-    landed = renderer.in_frame(points)
-    cross = np.zeros(renderer.shape, bool)
+    landed, cross = renderer.places(), np.zeros(renderer.shape, bool)
     for start, end in renderer.in_frame(np.array([[[0, -1], [0, 1]], [[-1, 0], [1, 0]]])):
         normal = np.array([start[1] - end[1], end[0] - start[0]])
         offset = ((landed - start) @ normal / abs(normal).sum()).round(3)

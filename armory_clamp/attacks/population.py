@@ -29,18 +29,20 @@ _CANVAS, _SCALE = 640, 0.2
 _LEVELS, _COARSER = 6, 1.5  # of detail, and from each to the next
 _MEMORY = 0.95  # of the running mean of harm
 _BETAS = 0.9, 0.99
+_FIRST_EVASION, _EVASIONS, _EVASION_STEP = 0.2, (0.05, 3), 0.006
 
 
 @dataclass(frozen=True)
 class Temper:
     """What sets one patch's attack apart.
 
+    goal: the harm that it wants. It evades more while it has that, and less while it has not.
     aim: the logit that it tries to stay under.
     invents: the weight of false boxes, beside that of hiding true ones.
     level: 0 has all of its detail, and each further one a third less.
     """
 
-    evasion: float
+    goal: float
     aim: float
     learning_rate: float
     invents: float
@@ -49,11 +51,11 @@ class Temper:
     @classmethod
     def any(cls, rng: Generator) -> "Temper":
         return cls(
-            evasion=np.exp(rng.uniform(np.log(0.12), np.log(2))),
+            goal=rng.uniform(0.04, 0.16),
             aim=rng.uniform(-5, -1),
-            learning_rate=np.exp(rng.uniform(np.log(0.012), np.log(0.06))),
-            invents=rng.choice([0, 0.5, 1, 1, 1]),
-            level=rng.choice([0, 1, 1, 2, 2, 2, 3]),
+            learning_rate=np.exp(rng.uniform(np.log(0.035), np.log(0.1))),
+            invents=rng.choice([0, 0.5, 1, 1, 1, 1]),
+            level=rng.choice([0, 1, 1, 2, 2]),
         )
 
 
@@ -82,7 +84,8 @@ class Population:
         self._opacity = torch.ones_like(self._colours[:, :1])
         self._mean, self._square = torch.zeros_like(self._colours), torch.zeros_like(self._colours)
         self._tempers = self._colours.new_zeros(size, len(Temper.__annotations__))
-        self._age, self._harm, self._objects, self.logit = self._colours.new_zeros(4, size)
+        states = self._colours.new_zeros(5, size)
+        self._age, self._harm, self._objects, self._evasion, self.logit = states
         with torch.no_grad():
             every = torch.arange(len(frames), device=device).split(size)
             self._of_grey = torch.cat(
@@ -103,12 +106,13 @@ class Population:
             picture = rng.integers(102, 154, (SIDE // 2, SIDE // 2, 3), np.uint8)
         sized = cv2.resize(np.ascontiguousarray(picture), (SIDE, SIDE))
         self._colours[index] = torch.from_numpy(sized).permute(2, 0, 1) / 255
-        outline = rng.choice([*OUTLINES, "disc", *["square"] * 6])
-        feather = rng.uniform(0, 0.35) * (rng.random() < 0.4)
+        outline = rng.choice([*OUTLINES, "disc", *["square"] * 9])
+        feather = rng.uniform(0, 0.3) * (rng.random() < 0.3)
         self._opacity[index] = torch.from_numpy(opacity((SIDE, SIDE), outline, feather))
         self._tempers[index] = torch.tensor(list(vars(temper).values()))
         for state in (self._mean, self._square, self._age, self._harm, self._objects):
             state[index] = 0
+        self._evasion[index] = _FIRST_EVASION
 
     def pictures(self) -> np.ndarray:
         """NxHxWx3 uint8, without their outlines."""
@@ -119,7 +123,7 @@ class Population:
     @torch.enable_grad()
     def step(self, segmenter: Segmenter | None, pace: float = 1) -> None:
         """Move each patch by one frame's gradient, at `pace` times its learning rate."""
-        evasion, aim, rate, invents, _ = self._tempers.T
+        goal, aim, rate, invents, _ = self._tempers.T
         at = torch.from_numpy(self.rng.integers(len(self._rgb), size=self.size)).to(aim.device)
         colours = self._colours.detach().requires_grad_()
         x, covered = self._shown(colours, at)
@@ -136,10 +140,11 @@ class Population:
             worst = (costs.pow(4).sum(dim=(1, 2)) / cells + 1e-12) ** 0.25
             cost = costs.sum(dim=(1, 2)) / cells + worst / 2
             (louder,) = torch.autograd.grad(cost.sum(), colours)
-            ascent = torch.vmap(turned_away)(ascent, louder, evasion, worst.detach())
+            ascent = torch.vmap(turned_away)(ascent, louder, self._evasion, worst.detach())
             self.logit.lerp_((logits.detach() * on_patch).sum(dim=(1, 2)) / cells, 1 - _MEMORY)
         self._harm.lerp_(harm - self._of_grey[at], 1 - _MEMORY)
         self._objects.lerp_(self._boxes[at].any(dim=2).sum(dim=1).float(), 1 - _MEMORY)
+        self._evasion.mul_(1 + _EVASION_STEP * (self.harm - goal).sign()).clamp_(*_EVASIONS)
         self._move(ascent, rate * pace)
 
     def _move(self, ascent: Tensor, rates: Tensor) -> None:

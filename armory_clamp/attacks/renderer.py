@@ -75,13 +75,15 @@ class Renderer:
         landed = cv2.perspectiveTransform(points.reshape(1, -1, 2).astype(float), self._to_frame)
         return landed.reshape(points.shape)
 
+    def places(self) -> np.ndarray:
+        """hxwx2: the x and y at which each pixel of the patch lands in the frame."""
+        sides = (np.linspace(-1, 1, side) for side in self.shape[::-1])
+        return self.in_frame(np.dstack(np.meshgrid(*sides)))
+
     def behind(self) -> Tensor:
         """The 3xhxw patch that would change nothing."""
-        sides = (np.linspace(-1, 1, side) for side in self.shape[::-1])
-        places = self.in_frame(np.dstack(np.meshgrid(*sides)))
-        grid = self.clean.rgb.new_tensor(
-            2 * places / np.subtract(self.site.visible.shape[::-1], 1).clip(1) - 1
-        )
+        last = np.subtract(self.site.visible.shape[::-1], 1).clip(1)
+        grid = self.clean.rgb.new_tensor(2 * self.places() / last - 1)
         return functional.grid_sample(self.clean.rgb, grid[None], "bilinear", "border", True)[0]
 
     def region(

@@ -53,9 +53,7 @@ def sculpted(renderer: Renderer, detector: Defended, rng: Generator) -> np.ndarr
         if (gained := worth(tried)) > most + 0.01:
             best, most, figures = tried, gained, more
     shares = np.log(best / nearest) / np.maximum(np.log(farthest / nearest), 1e-6)
-    height, width = renderer.shape
-    grid = np.dstack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)))
-    places = renderer.in_frame(grid).astype(np.float32)
+    places = renderer.places().astype(np.float32)
     return cv2.remap(shares, places, None, cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE)
 
 

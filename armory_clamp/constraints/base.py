@@ -26,6 +26,15 @@ class Constraint(Settings, ABC):
         return np.zeros_like(colours)
 
 
+class BoxConstraint(Constraint):
+    """It works on the detections, and flags no pixel."""
+
+    changes_pixels: ClassVar[bool] = False
+
+    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
+        return np.zeros(rgb.shape[:2], bool)
+
+
 class SmoothingConstraint(Constraint):
     """Its flagged pixels take their colours from a field, and not from `replace`."""
 

@@ -1,14 +1,14 @@
 """The box constraint: drop detections that depth contradicts."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numba import njit
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from armory_clamp.classes import find_label
-from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.base import BoxConstraint
 from armory_clamp.constraints.planes import despeckled
 from armory_clamp.constraints.smoothing import scaled
 from armory_clamp.constraints.surface import Surface
@@ -19,7 +19,7 @@ _UPRIGHT = 0.6  # what a standing surface counts for, since the side of a bus is
 _SLACK = 0.15  # of a box's size, by which it may miss its object's outline
 
 
-class Boxes(Constraint):
+class Boxes(BoxConstraint):
     """It changes no pixel. `sizes` holds each class's least and greatest; see `Measures`.
 
     `focal` is that of the camera that `sizes` were fitted on, in pixels of an 800x600 frame. Where
@@ -27,15 +27,11 @@ class Boxes(Constraint):
     """
 
     kind: Literal["boxes"] = "boxes"
-    changes_pixels: ClassVar[bool] = False
     surface: Surface = Surface()
     max_surface: float = Field(default=0.55, ge=0, le=1)
     min_outline: float = Field(default=0.2, ge=0, le=1)
     sizes: dict[str, tuple[NonNegativeFloat, NonNegativeFloat]] = Field(default={})
     focal: PositiveFloat | None = None
-
-    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
-        return np.zeros(rgb.shape[:2], bool)
 
     def keeps(self, boxes: np.ndarray, names: Sequence[str], depth: Depth) -> np.ndarray:
         """For each of Nx4 boxes with these class names, whether it may be a real object."""

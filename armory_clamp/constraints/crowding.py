@@ -7,15 +7,14 @@ import cv2
 import numpy as np
 from pydantic import PositiveFloat
 
-from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.base import BoxConstraint
 from armory_clamp.constraints.smoothing import scaled
-from armory_clamp.depth import Depth
 from armory_clamp.frame import Detections
 
 _CELLS = 8  # to a square's side
 
 
-class Crowding(Constraint):
+class Crowding(BoxConstraint):
     """It changes no pixel. Where a square's mass passes `limit`, its scores are scaled to fit.
 
     The mass is the sum of the squared scores of the boxes, of any class, whose centres it holds.
@@ -24,12 +23,8 @@ class Crowding(Constraint):
 
     kind: Literal["crowding"] = "crowding"
     reads_depth: ClassVar[bool] = False
-    changes_pixels: ClassVar[bool] = False
     limit: PositiveFloat = 8
     side: PositiveFloat = 110
-
-    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
-        return np.zeros(rgb.shape[:2], bool)
 
     def limit_in(self, found: Detections, shape: tuple[int, ...]) -> Detections:
         """The same boxes in a frame of `shape`, with the scores that it leaves them."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,7 +11,7 @@ from pydantic import Field
 
 from armory_clamp.certificate import Certificate
 from armory_clamp.classes import Classes, find_label, translation
-from armory_clamp.constraints.base import Constraint
+from armory_clamp.constraints.base import BoxConstraint
 from armory_clamp.depth import Depth
 from armory_clamp.frame import Detections
 from armory_clamp.ground import Viewpoint, view_of
@@ -32,7 +32,7 @@ _proposals: WeakKeyDictionary[Depth, tuple["DepthDetector", Detections, Viewpoin
 )
 
 
-class Fusion(Constraint):
+class Fusion(BoxConstraint):
     """It changes no pixel. Each box's logit is the depth model's, plus `say * (RGB's score - 0.5)`.
 
     say: one for all classes, or one by name. None leaves a class's boxes as they are.
@@ -41,13 +41,9 @@ class Fusion(Constraint):
     """
 
     kind: Literal["fusion"] = "fusion"
-    changes_pixels: ClassVar[bool] = False
     say: Say | dict[str, Say | None] = CAUTIOUS
     views: tuple[Viewpoint, ...] = ("street", "overhead")
     weights: Path | None = None
-
-    def flag(self, rgb: np.ndarray, depth: Depth | None) -> np.ndarray:
-        return np.zeros(rgb.shape[:2], bool)
 
     def model(self) -> "DepthDetector":
         from armory_clamp.models.depth.detector import shared_detector  # it imports torch
