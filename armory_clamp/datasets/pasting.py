@@ -66,13 +66,13 @@ class PastedCrops:
         rng = np.random.default_rng(seed)
         return np.stack([self._crop(patches, rng) for _ in range(count)])
 
-    def photo(self, side: int, rng: Generator) -> np.ndarray:
-        """A square of a training frame, zoomed and recoloured, and often on an object."""
+    def photo(self, side: int, rng: Generator, on_objects: float = 0.6) -> np.ndarray:
+        """A square of a training frame, zoomed and recoloured. This share is aimed at objects."""
         (frame,) = self.training_frames(self.any_source(rng), 1, rng)
         size = np.array(frame.rgb.shape[1::-1])
         span = int(min(side * np.exp(rng.uniform(-0.5, 1)), size.min()))
         centre = rng.uniform(0, size)
-        if len(frame.objects.boxes) and rng.random() < 0.6:
+        if len(frame.objects.boxes) and rng.random() < on_objects:
             centre = rng.uniform(*np.sort(rng.choice(frame.objects.boxes).reshape(2, 2), axis=0))
         left, top = (centre - span / 2).clip(0, size - span).astype(int)
         how = rng.choice([cv2.INTER_AREA, cv2.INTER_LINEAR, cv2.INTER_CUBIC])
@@ -123,7 +123,8 @@ class PastedCrops:
         """A photo, as on a poster or a shirt; a sign; stripes or checks; or one colour."""
         kind = rng.choice(["photo", "sign", "pattern", "colour"], p=[0.55, 0.2, 0.1, 0.15])
         if kind == "photo":
-            return self.photo(_SOURCE, rng)
+            # A picture of an object is what the best patches look like, so it would teach both.
+            return self.photo(_SOURCE, rng, on_objects=0)
         paper, *inks = rng.integers(0, 256, (4, 3)).tolist()
         sheet = np.full((_SOURCE, _SOURCE, 3), paper if rng.random() < 0.7 else paper[0], np.uint8)
         if kind == "pattern":
