@@ -7,7 +7,7 @@ READY := .venv/ready
 install: $(READY)
 
 demo: $(READY)
-	$(BIN)/armory-clamp demo
+	$(BIN)/armory-clamp run scenarios/demo.json -o build/demo
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal

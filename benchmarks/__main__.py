@@ -3,6 +3,7 @@ import importlib
 import logging
 import platform
 
+from armory_clamp._support.memory import keep_freed_memory
 from armory_clamp._support.threads import cores
 from benchmarks import NO_DATA, real_data
 
@@ -36,6 +37,7 @@ if not (data := real_data()):
     parser.error(NO_DATA)
 
 logging.basicConfig(level=logging.ERROR)  # before Armory sets it to record everything
+keep_freed_memory()  # for both sides of each ratio, or page faults would flatter ours
 print(f"{platform.machine()}, {cores()} cores")
 for name in arguments.names or BENCHMARKS:
     module = importlib.import_module(f"benchmarks.{name}")

@@ -1,4 +1,4 @@
-"""time and damage of 100 steps on the bundled RGB detector, ours beside Armory's"""
+"""time and damage of 100 steps on the bundled RGB detector: cut windows, exact ones and Armory's"""
 
 import random
 
@@ -14,15 +14,13 @@ from armory_clamp.models.bundled import bundled_detector
 from benchmarks.timing import timed
 from tests.helpers import score_frame
 
-EVERY = 6  # Armory takes minutes per frame
+EVERY, SEEDS = 6, 3  # Armory takes minutes per frame, so it gets one seed
 
 
 def run(data):
     frames, detector = list(FrameFolder(data / "carla-rgbd/eval"))[::EVERY], bundled_detector()
     clean = np.stack([frame.as_input()[..., :3] for frame in frames])
     sites = [choose_site(frame).to_metadata() for frame in frames]
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(0)
 
     def report(label, seconds, x):
         found = detector.predict(x.astype(np.float32))
@@ -32,12 +30,17 @@ def run(data):
             f"{metrics.hallucinations_per_image:.1f} hallucinations/frame",
             flush=True,
         )
-        return seconds
+
+    def attack(label, kind, **settings):
+        built = kind(
+            detector, max_iter=100, learning_rate=0.05, batch_size=1, verbose=False, **settings
+        )
+        report(label, *timed(lambda: built.generate(clean, y_patch_metadata=sites)))
 
     report(f"{len(frames)} clean frames", 0, clean)
-    seconds = []
-    for attack in (RobustDPatch, CARLADapricotPatch):
-        built = attack(detector, max_iter=100, learning_rate=0.05, batch_size=1, verbose=False)
-        took, x = timed(lambda built=built: built.generate(clean, y_patch_metadata=sites))
-        seconds.append(report(attack.__name__, took, x))
-    print(f"  ours is {seconds[1] / seconds[0]:.1f}x faster")
+    for label, windowed in (("cut", "cut"), ("exact", True)):
+        for seed in range(SEEDS):
+            attack(f"{label}, seed {seed}", RobustDPatch, windowed=windowed, seed=seed)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    attack("CARLADapricotPatch", CARLADapricotPatch)

@@ -1,4 +1,4 @@
-"""seconds per attack step on each family, ours beside ART's or a plain autograd loop"""
+"""seconds per attack step on each family, ours beside ART's and a plain autograd loop"""
 
 import argparse
 import warnings
@@ -14,6 +14,7 @@ from armory_clamp import load_data, load_detector
 from armory_clamp._support.devices import chosen_device
 from armory_clamp.attacks import RobustDPatch
 from armory_clamp.frame import Objects
+from armory_clamp.models.estimator import as_estimator
 from armory_clamp.models.losses import detector_loss
 from benchmarks import real_data, train_detectors
 from benchmarks.timing import timed
@@ -30,9 +31,7 @@ MODELS = {
 }
 
 
-def _arts(model, x, labels, steps):
-    losses = ("classification", "bbox_regression")
-    estimator = PyTorchObjectDetector(model, clip_values=(0, 1), attack_losses=losses)
+def _arts(estimator, x, labels, steps):
     attack = evasion.AdversarialPatchPyTorch(
         estimator,
         rotation_max=0.0,
@@ -71,21 +70,31 @@ def run(data, models=tuple(MODELS)):
             frame.objects.boxes, [next(iter(detector.classes))] * len(frame.objects.labels)
         )
         labels = [vars(objects) | {"scores": np.ones(len(objects.labels), np.float32)}]
-        # ART has no estimator for Darknet or `transformers`, and its Ultralytics one fails.
-        rival, work = (
-            ("ART's AdversarialPatchPyTorch", (_arts, model.requires_grad_(False), x, labels))
-            if name.startswith("retinanet")
-            else ("a plain loop", (_plain_loop, detector, x.copy(), objects))
+        if name.startswith("retinanet"):
+            losses = ("classification", "bbox_regression")
+            frozen = model.requires_grad_(False)
+            estimator = PyTorchObjectDetector(frozen, clip_values=(0, 1), attack_losses=losses)
+        else:  # ART has none for Darknet or `transformers`, and its Ultralytics one fails
+            estimator = as_estimator(detector, channels_first=True)
+        arts = _per_step(_arts, estimator, x, labels)
+        plain = _per_step(_plain_loop, detector, x.copy(), objects)
+        cut, exact = (_ours(detector, x, labels, site, windowed) for windowed in ("cut", True))
+        print(
+            f"  {name:16} ART's {arts:.3f} s; a plain loop {plain:.3f} s; exact {exact:.3f} s; "
+            f"cut {cut:.3f} s, {arts / cut:.1f}x ART's and {plain / cut:.1f}x the loop",
+            flush=True,
         )
-        theirs = _per_step(*work)
-        line = f"  {name:16} {rival} {theirs:.3f} s"
-        for windowed in ("cut", True):
-            attack = RobustDPatch(detector, max_iter=STEPS, windowed=windowed)
-            ours = timed(lambda: attack.generate(x.copy(), labels, [site]))[0] / STEPS  # noqa: B023
-            line += (
-                f"; {'cut' if windowed == 'cut' else 'exact'} {ours:.3f} s ({theirs / ours:.1f}x)"
-            )
-        print(line, flush=True)
+
+
+def _ours(detector, x, labels, site, windowed):
+    """Its set-up is counted."""
+
+    def attack(steps):
+        built = RobustDPatch(detector, max_iter=steps, windowed=windowed)
+        built.generate(x.copy(), labels, [site])
+
+    attack(1)
+    return timed(lambda: attack(STEPS))[0] / STEPS
 
 
 def _per_step(attack, *arguments):

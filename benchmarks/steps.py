@@ -31,16 +31,10 @@ def run(data):
         return timed(lambda: built.generate(x, y_patch_metadata=sites))[0] / steps
 
     per_step(CARLADapricotPatch, 90, 1)  # warms up torch
-    # A dense step costs the same for any patch. Ours has a set-up, which is counted once per 100.
+    # Armory's step costs the same for any patch. Ours has a set-up, which is counted once per 100.
     armory = per_step(CARLADapricotPatch, 90, SLOW_STEPS)
-    set_up = per_step(RobustDPatch, 90, 1, windowed=False)
-    longer = per_step(RobustDPatch, 90, 1 + SLOW_STEPS, windowed=False) * (1 + SLOW_STEPS)
-    dense = (set_up + (STEPS - 1) * (longer - set_up) / SLOW_STEPS) / STEPS
-    print(f"  Armory's CARLADapricotPatch {armory:.2f} s; our dense path {dense:.2f} s", flush=True)
-    for size in (90, 200):
-        ours = per_step(RobustDPatch, size, STEPS)
-        print(
-            f"  {size:3} px, {STEPS} steps: {ours:.3f} s, {armory / ours:.1f}x Armory's, "
-            f"{dense / ours:.1f}x our dense path",
-            flush=True,
-        )
+    print(f"  Armory's CARLADapricotPatch {armory:.2f} s", flush=True)
+    for size, windowed in ((90, "cut"), (200, "cut"), (90, True)):
+        ours = per_step(RobustDPatch, size, STEPS, windowed=windowed)
+        path = "cut" if windowed == "cut" else "exact"
+        print(f"  {size:3} px, {path}: {ours:.3f} s, {armory / ours:.1f}x Armory's", flush=True)

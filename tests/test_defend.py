@@ -129,7 +129,8 @@ def test_the_loss_is_the_same_without_windows_and_in_a_subclass(detector, street
         pass
 
     mine = Mine(detector.model, clip_values=(0, 1), channels_first=False, device_type="cpu")
-    attacks = {"usual": "coarse", "dense": {"like": "coarse", "kwargs": {"windowed": False}}}
+    windows = {"usual": True, "dense": False}
+    attacks = {name: {"like": "coarse", "kwargs": {"windowed": on}} for name, on in windows.items()}
     courses = [
         quick_audit(streets[:1], None, attacks, each).results.cell("none", name).course
         for each, name in ((detector, "usual"), (detector, "dense"), (mine, "usual"))

@@ -19,7 +19,7 @@ from armory_clamp.defenses.view import View
 from armory_clamp.frame import Detections, Frame, Objects, box_areas, mean_in_boxes
 from armory_clamp.metrics import FrameScore, score_frame
 
-_TRIAL_BOXES, _TRIAL_BOARDS = 6000, 40
+_TRIAL_BOXES, _FEW_BOXES, _TRIAL_BOARDS = 6000, 100, 40
 _GRAIN, _CONTRAST = 3, 0.08  # faint enough not to be taken for a patch
 _APART = 0.2  # the most IoU between two places
 _FLOOR = 0.02  # so that a measure which is zero everywhere leaves the choice to the others
@@ -64,8 +64,11 @@ def shortlist(
 def _crowds_and_clearings(frame: Frame, side: int) -> list[np.ndarray]:
     """HxW maps in 0-1: where a flood would drag the most objects down, and where it would none."""
     boxes = frame.objects.boxes
-    near = _density(boxes, np.ones(len(boxes)), frame.rgb.shape[:2], 2 * side)
-    return [near**3, (near < 1e-3).astype(np.float32)]
+    under, near = (
+        _density(boxes, np.ones(len(boxes)), frame.rgb.shape[:2], reach)
+        for reach in (side, 2 * side)
+    )
+    return [under**3, (near < 1e-3).astype(np.float32)]
 
 
 def _by_harm(frame: Frame, detector: Defended, boards: list[Place]) -> list[Place]:
@@ -136,11 +139,17 @@ def _first_shown(view: View, detector: Defended) -> torch.Tensor | None:
 def _boxes_believed(
     view: View, detector: Defended, side: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """HxW in 0-1: how many small false boxes the defense would report, of each class."""
+    """HxW in 0-1: how many small false boxes the defense would report, of each class.
+
+    All zero if it disbelieves them for being so many.
+    """
     size, classes = np.array(view.rgb.shape[:1:-1]), detector.classes
     cells = side / np.exp(rng.uniform(np.log(2), np.log(6), _TRIAL_BOXES))
     tried = goals.scattered(rng.uniform(0, size, (_TRIAL_BOXES, 2)), cells, classes, size, rng)
     kept = goals.reported(detector, view, tried)
+    few = goals.reported(detector, view, tried.where(slice(_FEW_BOXES)))
+    if np.isin(few.boxes.sum(axis=1), kept.boxes.sum(axis=1)).sum() < len(few) / 10:
+        kept = kept[:0]
     centres = ((kept.boxes[:, :2] + kept.boxes[:, 2:]) / 2).clip(0, size - 1).astype(int)
     # Classes are pooled into three at most. The root rewards a place that lets each through.
     roots = np.zeros(size[::-1], np.float32)

@@ -69,6 +69,8 @@ def trained_defense(
     if options["defense"] == Trained.nutnet:
         return train_autoencoder(crops, output, start, **schedule)
     counts = {name: options[name] for name in ("rounds", "attacks", "population", "crops")}
+    if counts["attacks"] == 0 and not named:
+        counts["population"] = counts["population"] or 0
     planned = Schedule(**schedule, **{name: n for name, n in counts.items() if n is not None})
     is_attacked = planned.attacks or planned.population
     if is_attacked and len(named) not in (1, len(folders)):

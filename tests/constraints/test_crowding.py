@@ -34,20 +34,20 @@ def test_no_square_keeps_more_mass_than_the_limit(seed, limit):
     assert (limited.scores <= found.scores).all()
     for corner in np.dstack(np.meshgrid(*centres.T)).reshape(-1, 2):
         inside = ((centres >= corner) & (centres <= corner + 100)).all(axis=1)
-        assert (limited.scores * found.scores)[inside].sum() <= limit + 1e-4
+        assert (limited.scores**2)[inside].sum() <= limit + 1e-4
 
 
-def test_a_flood_falls_as_a_whole_and_what_is_apart_stays():
+def test_a_flood_falls_as_a_whole_and_what_is_beside_it_stays():
     flood = np.dstack(np.meshgrid([100, 130, 160], [100, 130, 160, 190])).reshape(-1, 2)
-    found = around([*flood, (330, 100), (600, 400), (620, 400), (640, 400)], [1] * 16)
+    found = around([*flood, (240, 100), (600, 400), (620, 400), (640, 400)], [1] * 16)
     scores = Crowding(limit=3).limit_in(found, SHAPE).scores
     assert scores == pytest.approx([0.25] * 12 + [1] * 4)
 
 
 def test_the_square_scales_with_the_frame_and_odd_boxes_do_no_harm():
     found = around([(10, 10), (210, 10), (np.nan, 0), (-500, 9e9)], [1, 1, np.nan, 1])
-    assert Crowding().masses(found, SHAPE)[:2].tolist() == [1, 1]
-    assert Crowding().masses(found, (1800, 2400))[:2].tolist() == [2, 2]
+    assert Crowding(limit=1).limit_in(found, SHAPE).scores[:2].tolist() == [1, 1]
+    assert Crowding(limit=1).limit_in(found, (1800, 2400)).scores[:2].tolist() == [0.5, 0.5]
     assert not len(Crowding().limit_in(found[:0], SHAPE))
 
 

@@ -18,7 +18,7 @@ def results_in(folder):
 
 
 def test_the_demo_runs_from_any_folder_into_an_absolute_one(tmp_path):
-    options = ["--check", "--index", "2", "--output-dir", tmp_path / "out"]
+    options = ["--check", "--index", "1", "--output-dir", tmp_path / "out"]
     command = [BIN / "armory-clamp", "demo", *options]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

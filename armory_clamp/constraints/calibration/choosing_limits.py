@@ -77,12 +77,10 @@ def choose_crowding(
     seen = found or list(map(_as_detections, clean.frames))
     if not (confident := sum(np.count_nonzero(each.scores > CONFIDENT) for each in seen)):
         return None
-    masses = [
-        Crowding().masses(own, f.rgb.shape) for own, f in zip(seen, clean.frames, strict=True)
-    ]
+    shapes = [frame.rgb.shape for frame in clean.frames]
 
     def is_affordable(limit: float) -> bool:
-        limited = list(map(Crowding(limit=limit).limited, seen, masses))
+        limited = list(map(Crowding(limit=limit).limit_in, seen, shapes))
         left = sum(np.count_nonzero(each.scores > CONFIDENT) for each in limited)
         spares_crowds = confident - left <= budget.objects * confident
         return bool(
