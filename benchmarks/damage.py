@@ -14,7 +14,7 @@ from armory_clamp.models.bundled import bundled_detector
 from benchmarks.timing import timed
 from tests.helpers import score_frame
 
-EVERY, SEEDS = 6, 3  # Armory takes minutes per frame, so it gets one seed
+EVERY, SEEDS = 3, 3  # Armory takes minutes per frame, so it gets one seed
 
 
 def run(data):

@@ -39,7 +39,13 @@ def test_shipped_configs_are_valid_and_name_no_path_of_ours(path):
     assert "shared" not in path.read_text()
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in SCENARIOS.glob("*.json")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.stem, marks=[pytest.mark.thorough] * (path.stem == "limits"))
+        for path in sorted(SCENARIOS.glob("*.json"))
+    ],
+)
 def test_every_study_runs_on_a_users_folder(name, init, evaluate):
     made = init("--study", name)
     assert "3 in 3 scenes; the first is 320x240" in made.stderr

@@ -19,7 +19,7 @@ MAX_SHARE = 0.5  # past this share of the frame, recording anew is cheaper
 # Recomputed and clean values round differently. With this margin, the max pooling of a ResNet's
 # stem never compares the two where the gradient matters, and so breaks ties as the model does.
 TIE_MARGIN = 4
-CUT_PIXELS, CUT_CELLS = 8, 1  # how far past its focus a cut window reaches: the sum of both
+CUT_PIXELS, CUT_CELLS = 16, 1  # how far past its focus a cut window reaches: the sum of both
 
 # These tell of a tensor's shape and type, not of its values. `get` reads an attribute.
 _METADATA = {"get", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
