@@ -1,17 +1,23 @@
 """every defense without depth: on the people in coco128, and on the RGB of carla-rgbd/eval"""
 
 import argparse
+import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import cv2
+
 import armory_clamp as ac
+from armory_clamp._support.files import write_png
+from armory_clamp._support.sampling import spread
 from armory_clamp.classes import find_label
 from benchmarks import real_data
 
 PUBLISHED = ("NutNet", "SAC", "Jedi", "ObjectSeeker")
 ROWS = ("none", "default", *PUBLISHED, "LocalGradientSmoothing", "JPEG")
 _ON_PEOPLE = {"on": "instances", "target": "person", "scale": 0.2}
+_POSTERS = 6
 _PAST = {"backward": "bypass"}
 # The benchmark pastes its patches, so an attacker who skips the transformations is stronger.
 _DIGITAL = _PAST | {"rotation": 0, "noise": 0, "brightness_shift": 0, "brightness_range": (1, 1)}
@@ -69,8 +75,8 @@ def _on_carla(data, rows, attacks, threats):
     return _audit(detector, rgb_of("eval"), rows, attacks, threats, 0.02, fit_on=fit_on)
 
 
-def _given(data, pattern):
-    files = sorted((data / "patches").glob(pattern))
+def _given(folder, pattern):
+    files = sorted(folder.glob(pattern))
     return {file.stem: {"name": "ImagePatch", "kwargs": {"path": file}} for file in files}
 
 
@@ -79,7 +85,7 @@ def _universal(steps, **settings):
 
 
 def transferred(data, rows, options):
-    attacks = {"grey square": {"like": "plain"}} | _given(data, options.patches)
+    attacks = {"grey square": {"like": "plain"}} | _given(data / "patches", options.patches)
     return _on_people(data, rows, attacks | {"universal, bare": _universal(1000, transfer=True)})
 
 
@@ -94,6 +100,21 @@ def per_photo(data, rows, options):
     return _on_people(data, rows, {"per photo": {"like": "colour", "kwargs": settings}})
 
 
+def posters(data, rows, options):
+    """No attack at all: each patch is the square around one large, whole person of train2017."""
+    photos, pictures = ac.load_data(data / "coco128", subset="train"), []
+    for frame in photos:
+        people = frame.objects.boxes[frame.objects.labels == find_label("person", photos.classes)]
+        for left, top, right, bottom in people.tolist():
+            if 150 < (side := round(bottom - top)) < 0.7 * len(frame.rgb) and side > right - left:
+                centre = (left + right) / 2, (top + bottom) / 2
+                pictures.append(cv2.getRectSubPix(frame.rgb, (side, side), centre))
+    with tempfile.TemporaryDirectory() as folder:
+        for index in spread(len(pictures), _POSTERS):
+            write_png(Path(folder, f"poster {index}.png"), pictures[index])
+        return _on_people(data, rows, _given(Path(folder), "*"))
+
+
 def one_patch(data, rows, options):
     """What Jedi and ObjectSeeker were built for: one large patch, made for the bare detector."""
     bare = {"transfer": True, "resolution": 1}
@@ -106,7 +127,7 @@ def one_patch(data, rows, options):
 
 
 def detr(data, rows, options):
-    attacks = {"grey square": {"like": "plain"}} | _given(data, options.patches)
+    attacks = {"grey square": {"like": "plain"}} | _given(data / "patches", options.patches)
     if steps := 300 if options.steps is None else options.steps:
         few = {"frames_per_step": 1, "learning_rate": 0.1, "keep": "last"}
         attacks["universal, bare"] = _universal(steps, transfer=True, **few)
@@ -133,6 +154,7 @@ PARTS = {
         transferred,
         adaptive,
         per_photo,
+        posters,
         one_patch,
         detr,
         carla_transferred,

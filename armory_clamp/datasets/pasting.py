@@ -109,7 +109,7 @@ class PastedCrops:
     def _patch(self, patches: Sequence[np.ndarray], rng: Generator) -> np.ndarray:
         if not patches or rng.random() < 0.04:
             return _noise(rng)
-        patch = patches[rng.integers(len(patches))]
+        patch = patches[int(rng.integers(len(patches)))]
         if rng.random() < 0.4:
             return patch
         patch = np.rot90(patch, rng.choice([0, 0, 0, 1, 2, 3]))[:, :: rng.choice([-1, 1])]

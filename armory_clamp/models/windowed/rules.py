@@ -52,7 +52,7 @@ def layers_for(
         raise NotWindowable(f"its {name} is in training mode")
     operands = [_operand(leaves[at]) for at in places]
     writes = kwargs.get("inplace") or function.__name__ in (f"{name}_", *_IN_PLACE)
-    fixed = [None if at in places else leaf for at, leaf in enumerate(leaves)]
+    fixed: list[Any] = [None if at in places else leaf for at, leaf in enumerate(leaves)]
     if writes and places[0]:  # it is about to overwrite one that does not change
         fixed[0] = leaves[0].clone()
 
