@@ -140,7 +140,7 @@ class Depth:
             return self.values
         return np.repeat(self.log_grey()[..., None], 3, axis=2)
 
-    def with_channels(self, channels: np.ndarray) -> "Depth":
+    def with_channels(self, channels: np.ndarray) -> Depth:
         """The depth that HxWx3 `channels` show. Where they are unchanged, it keeps its values."""
         changed = (channels != self.channels()).any(axis=2)
         if not changed.any():
@@ -149,7 +149,7 @@ class Depth:
             return replace(self, values=np.ascontiguousarray(channels))
         return replace(self, values=np.where(changed, Depth(channels, "log").metres(), self.values))
 
-    def limits(self, metres: float) -> tuple["Depth", "Depth"]:
+    def limits(self, metres: float) -> tuple[Depth, Depth]:
         """The nearest and farthest depth within `metres` of this that its encoding can hold."""
         nearest, farthest = (self._coded(self.metres() + change) for change in (-metres, metres))
         own = self._codes()
@@ -159,15 +159,15 @@ class Depth:
             self._from_codes(np.maximum(np.floor(farthest + 1e-3), own)),
         )
 
-    def towards(self, other: "Depth", share: np.ndarray) -> "Depth":
+    def towards(self, other: Depth, share: np.ndarray) -> Depth:
         """Moved by an HxW `share` (0-1) of the way to `other`, as detectors would get it."""
         return self._from_codes(np.rint(self._codes() * (1 - share) + other._codes() * share))
 
-    def at(self, metres: np.ndarray) -> "Depth":
+    def at(self, metres: np.ndarray) -> Depth:
         """Other distances in the encoding that detectors get this one in."""
         return self._from_codes(np.rint(self._coded(metres)))
 
-    def with_noise(self, deviation: float, rng: np.random.Generator) -> "Depth":
+    def with_noise(self, deviation: float, rng: np.random.Generator) -> Depth:
         """Each distance off by a normal share of itself. What is not `measured` stays."""
         metres = self.metres()
         noisy = metres * (1 + rng.normal(0, deviation, metres.shape))
@@ -185,7 +185,7 @@ class Depth:
         packed = self.encoding == "packed"
         return metres / FAR_METRES * (2**24 - 1) if packed else metres_to_log(metres) * 255
 
-    def _from_codes(self, codes: np.ndarray) -> "Depth":
+    def _from_codes(self, codes: np.ndarray) -> Depth:
         if self.encoding != "packed":
             return Depth(codes.astype(np.uint8), "log", self.focal)
         return Depth(codes.astype("<u4")[..., None].view(np.uint8)[..., :3], "packed", self.focal)

@@ -20,18 +20,18 @@ class Objects:
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
-    def of(cls, boxes: object, labels: object) -> "Objects":
+    def of(cls, boxes: object, labels: object) -> Objects:
         """From lists or arrays of any number type."""
         return cls(np.array(boxes, np.float32).reshape(-1, 4), np.array(labels, np.int64).ravel())
 
-    def __add__(self, other: "Objects") -> "Objects":
+    def __add__(self, other: Objects) -> Objects:
         return Objects(np.vstack([self.boxes, other.boxes]), np.r_[self.labels, other.labels])
 
-    def where(self, index: Any) -> "Objects":
+    def where(self, index: Any) -> Objects:
         """Those that a mask, a slice or some indices pick."""
         return Objects(self.boxes[index], self.labels[index])
 
-    def relabelled(self, labels: Mapping[int, int]) -> "Objects":
+    def relabelled(self, labels: Mapping[int, int]) -> Objects:
         """The objects whose label is a key of `labels`, under their new label."""
         kept = np.isin(self.labels, list(labels))
         return Objects.of(self.boxes[kept], [labels[old] for old in self.labels[kept].tolist()])
@@ -60,7 +60,7 @@ class Detections:
         return cls(objects.boxes, objects.labels, np.array(scores, np.float32).ravel(), classes)
 
     @classmethod
-    def joined(cls, parts: Sequence["Detections"]) -> Self:
+    def joined(cls, parts: Sequence[Detections]) -> Self:
         """All the boxes of one or more results of the same detector."""
         fields = ("boxes", "labels", "scores")
         joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in fields}
@@ -78,7 +78,7 @@ class Detections:
         """Each box's class name."""
         return np.array([self.classes.get(label, "") for label in self.labels.tolist()], str)
 
-    def overlaps(self, other: "Detections | Objects") -> np.ndarray:
+    def overlaps(self, other: Detections | Objects) -> np.ndarray:
         """NxM: the IoU of each of these boxes with each of `other`'s."""
         return box_iou(self.boxes, other.boxes)
 

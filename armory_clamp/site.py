@@ -82,7 +82,7 @@ class PatchSite:
         covered[self.bounds()] = self._inside() & self.visible[self.bounds()]
         return covered
 
-    def parts(self) -> list["PatchSite"]:
+    def parts(self) -> list[PatchSite]:
         """A site for each copy of the patch. Where they overlap, the first is in front."""
         return [self]
 
@@ -150,7 +150,7 @@ def _clockwise(given: Any) -> np.ndarray:
     """Corners in clockwise order. Those that already are keep their first, and so their turn."""
     try:
         corners = np.array(given, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         corners = np.empty(0)
     if corners.shape != (4, 2) or not np.isfinite(corners).all():
         raise InputError("gs_coords: expected four finite (x, y) corners")

@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f docker/Dockerfile -t armory-clamp .
 # One image serves CPU and CUDA, since the locked torch brings its own CUDA libraries.
-ARG BASE=debian:bookworm-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 
 # `python` must be on the path, and there must be no ENTRYPOINT: Armory sends its own commands.
@@ -9,9 +9,9 @@ ENV PATH=/opt/venv/bin:$PATH USER=clamp NVIDIA_DRIVER_CAPABILITIES=compute,utili
 
 COPY docker/requirements.lock /opt/requirements.lock
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends ca-certificates libcairo2 python3-venv \
+ && apt-get install --yes --no-install-recommends ca-certificates libcairo2 \
  && rm -rf /var/lib/apt/lists/* \
- && python3 -m venv /opt/venv \
+ && python3.14 -m venv /opt/venv \
  && pip install --no-cache-dir --no-deps --requirement /opt/requirements.lock
 
 COPY . /opt/source

@@ -11,7 +11,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.14"
           cache: pip
           cache-dependency-path: setup.cfg
       - run: sudo apt-get update && sudo apt-get install --yes libcairo2 libgl1

@@ -3,13 +3,12 @@
 import copy
 import types
 from collections.abc import Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor, nn
 
-Value = TypeVar("Value")
 DeviceType = Literal["cpu", "gpu"]
 
 
@@ -36,7 +35,7 @@ def device_of(value: Any) -> torch.device:
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
-def private_copy(value: Value, device: torch.device | None = None) -> Value:
+def private_copy[Value](value: Value, device: torch.device | None = None) -> Value:
     """A deep copy with frozen weights and its modules in evaluation mode, perhaps on `device`.
 
     Weights that stay on their device share their memory with the original's. Every tensor and

@@ -1,8 +1,10 @@
 """Importing what a config names."""
 
 import gc
+import inspect
 import sys
-from collections.abc import Iterator
+from annotationlib import Format
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -20,6 +22,11 @@ def find(module_name: str, name: str, section: str) -> Any:
         known = getattr(module, "__all__", dir(module))
         raise InputError(f"{section}: {module_name}: {unknown_setting(name, known, 'name')}")
     return getattr(module, name)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
 
 
 @contextmanager

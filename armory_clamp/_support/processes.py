@@ -4,16 +4,13 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import cloudpickle
 from loky import ProcessPoolExecutor
 
 from armory_clamp._support.memory import keep_freed_memory
 from armory_clamp._support.threads import keep_to_one_core
-
-State = TypeVar("State")
-Result = TypeVar("Result")
 
 _ONE_CORE = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -26,7 +23,7 @@ _IDLE_SECONDS = 120  # so that none outlives a parent that was killed
 _state: list[Any] = []  # in a worker, its own
 
 
-class Processes(Generic[State]):
+class Processes[State]:
     """`count` workers, each with one core and its own copy of `state`.
 
     The code of `modules` goes with it. With a `count` of 0, work is done in this process as soon
@@ -43,7 +40,7 @@ class Processes(Generic[State]):
             env=_ONE_CORE,
         )
 
-    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit[Result](self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
         """Have `work(state, *arguments)` called."""
         if self._pool:
             return self._pool.submit(_call, work, *arguments)
@@ -70,5 +67,5 @@ def _start(state: bytes) -> None:
     _state.append(cloudpickle.loads(state))
 
 
-def _call(work: Callable[..., Result], *arguments: Any) -> Result:
+def _call[Result](work: Callable[..., Result], *arguments: Any) -> Result:
     return work(_state[0], *arguments)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from armory_clamp._support.errors import InputError, unknown_setting
 from armory_clamp._support.files import read_json
-
-T = TypeVar("T")
 
 
 class Settings(BaseModel):
@@ -18,7 +16,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-def parse(kind: type[T], values: Any, source: object, also_known: Iterable[str] = ()) -> T:
+def parse[T](kind: type[T], values: Any, source: object, also_known: Iterable[str] = ()) -> T:
     """Validate `values` as `kind`. `source` is the file or owner that an error should name."""
     try:
         return TypeAdapter(kind).validate_python(values)
@@ -27,7 +25,7 @@ def parse(kind: type[T], values: Any, source: object, also_known: Iterable[str] 
         raise InputError(f"{source}: {_first_fault(error, known)}") from None
 
 
-def parse_file(kind: type[T], path: Path) -> T:
+def parse_file[T](kind: type[T], path: Path) -> T:
     return parse(kind, read_json(path), path)
 
 

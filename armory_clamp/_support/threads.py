@@ -6,10 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _WORKER = "armory-clamp"
 _BAND_PIXELS = 100_000  # for less, waking a thread costs more than it saves
@@ -25,7 +21,7 @@ def keep_to_one_core() -> None:
     threading.current_thread().name = _WORKER
 
 
-def ordered_map(
+def ordered_map[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Result]:
     """`map` on threads. It runs only a little ahead, so memory does not grow with `items`."""
@@ -48,7 +44,7 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
-def in_bands(
+def in_bands[Result](
     work: Callable[[slice], Result], shape: tuple[int, ...], overlap: int = 0
 ) -> list[Result]:
     """Share the rows of one picture among the cores, unless whole pictures already are.

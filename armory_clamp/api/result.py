@@ -84,7 +84,7 @@ class AuditResult:
             findings=[each for each in self.results.findings if each.defense == defense],
         )
 
-    def to_dataframe(self) -> "pandas.DataFrame":
+    def to_dataframe(self) -> pandas.DataFrame:
         """A row for each defense and attack, with its metrics and each class's AP."""
         import pandas
 

@@ -49,7 +49,7 @@ class Temper:
     level: float
 
     @classmethod
-    def any(cls, rng: Generator) -> "Temper":
+    def any(cls, rng: Generator) -> Temper:
         return cls(
             goal=rng.uniform(0.04, 0.16),
             aim=rng.uniform(-5, -1),
@@ -176,7 +176,9 @@ class Population:
         if self.detector.runs_in_batches:
             true, false = torch.vmap(of_one)(x, self._boxes[at])
         else:
-            true, false = map(torch.stack, zip(*map(of_one, x, self._boxes[at]), strict=True))
+            true, false = map(
+                torch.stack, zip(*map(of_one, x, self._boxes[at], strict=True), strict=True)
+            )
         return (true, false), (false.sigmoid().square() - true.sigmoid()).sum(dim=1).detach()
 
 

@@ -55,7 +55,7 @@ class PatchProblem:
         """The frame with this patch in it."""
         return self.renderer.paste(self.renderer.region(self.form.picture(parameters)))
 
-    def trust_gradients_like(self, earlier: "PatchProblem") -> None:
+    def trust_gradients_like(self, earlier: PatchProblem) -> None:
         """Skip the probe, if the same defense has just passed it."""
         if earlier.trace.stability is not None and not earlier.trace.used_identity:
             self._probed, self.trace.stability = True, earlier.trace.stability

@@ -128,7 +128,7 @@ class Renderer:
             grid, source = copy.grid, patch[None]
             if pose is not None:
                 grid = grid + grid @ grid.new_tensor(pose[:2]) + grid.new_tensor(pose[2])
-            size = tuple(map(min, copy.size, patch.shape[1:]))
+            size = tuple(map(min, copy.size, patch.shape[1:], strict=True))
             if shrink and size != patch.shape[1:]:
                 source = functional.interpolate(source, size, mode="bilinear", antialias=True)
             values.append(functional.grid_sample(source, grid, sampling, "border", True)[0, :, 0])

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -17,10 +16,8 @@ log = logging.getLogger(__name__)
 _HEATS = ((0.12, 2), (0.32, 1))
 _SHORTEST_HEAT = 3  # after fewer steps, a slow starter is cut for no good reason
 
-P = TypeVar("P", bound=Problem)
 
-
-class Run(Generic[P]):
+class Run[P: Problem]:
     """One start of an attack, which can be paused.
 
     `best` holds the last parameters or, with `keep` "best", those of the `most` damage.
@@ -82,7 +79,7 @@ def optimise(
     return problem.unnoticed(max(runs, key=lambda run: run.most).best)
 
 
-def race(entrants: Iterable[Run[P]], steps: int) -> Run[P]:
+def race[P: Problem](entrants: Iterable[Run[P]], steps: int) -> Run[P]:
     """Give every entrant a few of `steps`, the leaders more, and the winner all of them.
 
     Their damage must count from 0 without a patch. They are taken one at a time, so only

@@ -54,7 +54,7 @@ class AttackTarget:
         box: Box,
         rng: np.random.Generator,
         windowed: Windowing = True,
-        earlier: "AttackTarget | None" = None,
+        earlier: AttackTarget | None = None,
         bypass: bool = False,
     ) -> None:
         self._earlier = earlier._draw(0).detector if earlier else None

@@ -18,7 +18,7 @@ _LONGEST_SIDE = 96
 _PER_CLASS = 8
 
 
-def tiles_for(problem: PatchProblem, pictures: Sequence[np.ndarray]) -> "Tiles":
+def tiles_for(problem: PatchProblem, pictures: Sequence[np.ndarray]) -> Tiles:
     """Of `pictures` or, without any, of the objects in the attacked frame."""
     own = Frame("", to_levels(problem.renderer.clean.rgb), objects=problem.situation.objects)
     # An object needs a little more room than an invented one, for its surroundings.

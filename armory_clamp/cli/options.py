@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from armory_clamp._support.errors import InputError
-from armory_clamp._support.imports import quick_imports
+from armory_clamp._support.imports import parameters_of, quick_imports
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -40,7 +40,7 @@ def with_options(
     gather: Callable[[dict[str, Any]], Any],
 ) -> Callable[..., None]:
     """Add the options of `declared` to a command. Its `parameter` gets them, through `gather`."""
-    own, added = (inspect.signature(each).parameters for each in (command, declared))
+    own, added = (parameters_of(each) for each in (command, declared))
 
     @wraps(command)
     def run(**given: Any) -> None:
@@ -120,7 +120,7 @@ def _data_options(
     """Declares the options. Each is named as its field of `FolderSettings`."""
 
 
-def _folder_settings(options: dict[str, Any]) -> "FolderSettings":
+def _folder_settings(options: dict[str, Any]) -> FolderSettings:
     from armory_clamp._support.settings import parse
     from armory_clamp.classes import IGNORE
     from armory_clamp.datasets import FolderSettings
@@ -140,8 +140,8 @@ def _folder_settings(options: dict[str, Any]) -> "FolderSettings":
 
 
 def open_folders(
-    paths: Sequence[Path], settings: "FolderSettings", to_fit: bool = False
-) -> list["FrameFolder"]:
+    paths: Sequence[Path], settings: FolderSettings, to_fit: bool = False
+) -> list[FrameFolder]:
     """Each path's frames, checked. With `to_fit`, those of its train split if it has one."""
     from armory_clamp.classes import check_class_map
     from armory_clamp.datasets import FrameFolder
@@ -166,7 +166,7 @@ def named_detector(
     return load_model({"module": PLUGIN} | section, Host())
 
 
-def progress_bar() -> "Progress":
+def progress_bar() -> Progress:
     from rich.console import Console
     from rich.progress import Progress
 

@@ -57,7 +57,7 @@ def calibrate(
         Path | None, typer.Option(help="From `train --defense mask`. Default: the bundled weights.")
     ] = None,
     *,
-    reading: "FolderSettings",
+    reading: FolderSettings,
 ) -> None:
     """Fit a profile to clean frames."""
     from armory_clamp._support.settings import parse
@@ -99,7 +99,7 @@ def apply(
         bool, typer.Option("--masks", help="Also draw each constraint's mask, in OUTPUT/masks/.")
     ] = False,
     *,
-    reading: "FolderSettings",
+    reading: FolderSettings,
 ) -> None:
     """Write a defended copy of every frame, as OUTPUT/<name>.png."""
     from armory_clamp._support.sampling import spread

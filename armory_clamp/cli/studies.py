@@ -39,7 +39,7 @@ def audit(
     workers: Workers = None,
     verbose: Verbose = False,
     *,
-    choices: "Choices",
+    choices: Choices,
 ) -> None:
     """Attack a detector and its defenses on your frames, and write the verdict."""
     from armory_clamp.cli.run import run_config
@@ -104,7 +104,7 @@ def init(
     ] = False,
     precheck: Precheck = True,
     *,
-    choices: "Choices",
+    choices: Choices,
 ) -> None:
     """Write a config that points a shipped study at your frames, detector and defense."""
     from armory_clamp._support.files import write_atomically

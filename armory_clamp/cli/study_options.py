@@ -86,6 +86,6 @@ def _study_options(
     ] = None,
     coco_ap: Annotated[bool, typer.Option("--coco-ap", help="Also give COCO's AP50:95.")] = False,
     *,
-    reading: "FolderSettings",
+    reading: FolderSettings,
 ) -> None:
     """Declares the options. Each is named as its field of `Choices`."""

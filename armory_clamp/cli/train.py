@@ -68,7 +68,7 @@ def train(
     seed: Annotated[int, typer.Option(min=0)] = 0,
     *,
     defending: dict[str, Any],
-    reading: "FolderSettings",
+    reading: FolderSettings,
 ) -> None:
     """Train the compact detector, or else the depth model (--depth) or a --defense."""
     from armory_clamp._support.memory import keep_freed_memory
@@ -155,7 +155,7 @@ def train(
 
 
 def _compact_detector(
-    folders: list["FrameFolder"],
+    folders: list[FrameFolder],
     shares: list[float],
     classes: dict[int, str],
     profile: Path | None,
@@ -178,7 +178,7 @@ def _compact_detector(
 
 
 def _depth_model(
-    folders: list["FrameFolder"],
+    folders: list[FrameFolder],
     shares: list[float],
     classes: dict[int, str],
     rendered: dict[str, Any],

@@ -47,7 +47,7 @@ def defense_options(
 
 def trained_defense(
     options: dict[str, Any],
-    folders: list["FrameFolder"],
+    folders: list[FrameFolder],
     shares: list[float],
     output: Path,
     *,

@@ -71,7 +71,7 @@ class Measures(NamedTuple):
     @classmethod
     def of(
         cls, boxes: np.ndarray, depth: Depth, surface: Surface, focal: float | None = None
-    ) -> "Measures":
+    ) -> Measures:
         """For Nx4 boxes. Sizes are as a camera of that `focal` would see them; see `Boxes`."""
         levels, step = despeckled(depth), max(1, surface.step - 1)
         lying, upright = surface.parts(levels, depth.focal)

@@ -58,7 +58,7 @@ class ColorAnomaly(Constraint):
         return _nearest(colours, self.bins, *self._tables.search)
 
     @cached_property
-    def _tables(self) -> "_Tables":
+    def _tables(self) -> _Tables:
         if self.palette is None:
             raise InputError("the colour constraint has no palette; give `profile` or `fit_on`")
         valid = np.array(self.palette.pixels) > self.rare_pixels * self.palette.frames

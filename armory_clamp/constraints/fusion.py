@@ -27,7 +27,7 @@ _SAME_OBJECT = 0.4  # IoU
 Say = Annotated[float, Field(ge=0, le=1000)]
 
 # An attack on RGB shows the same depth at every step.
-_proposals: WeakKeyDictionary[Depth, tuple["DepthDetector", Detections, Viewpoint]] = (
+_proposals: WeakKeyDictionary[Depth, tuple[DepthDetector, Detections, Viewpoint]] = (
     WeakKeyDictionary()
 )
 
@@ -45,7 +45,7 @@ class Fusion(BoxConstraint):
     views: tuple[Viewpoint, ...] = ("street", "overhead")
     weights: Path | None = None
 
-    def model(self) -> "DepthDetector":
+    def model(self) -> DepthDetector:
         from armory_clamp.models.depth.detector import shared_detector  # it imports torch
 
         return shared_detector(self.weights)
@@ -103,7 +103,7 @@ class Fusion(BoxConstraint):
         says = [f"{name} {say:g}" for name, say in self.say.items() if say is not None]
         return ", ".join([*says, *(["all in the rest"] if len(says) < len(self.say) else [])])
 
-    def _rules(self, classes: Classes, proposed: Detections, view: Viewpoint) -> Iterator["_Rule"]:
+    def _rules(self, classes: Classes, proposed: Detections, view: Viewpoint) -> Iterator[_Rule]:
         """One for each of `classes` that the depth model knows."""
         taken = set()
         for label, own in translation(classes, proposed.classes).items():

@@ -37,7 +37,7 @@ class PatchMask(SmoothingConstraint):
     def reads_depth(self) -> bool:  # type: ignore[override]
         return self.spares_objects
 
-    def network(self) -> "Segmenter":
+    def network(self) -> Segmenter:
         from armory_clamp.models.mask.inference import shared_segmenter  # it imports torch
         from armory_clamp.models.mask.network import MaskNetwork
 

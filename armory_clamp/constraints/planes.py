@@ -43,7 +43,7 @@ class Planes:
     upright: np.ndarray
 
     @classmethod
-    def fit(cls, levels: np.ndarray, cell: int, window: int, focal: float) -> "Planes":
+    def fit(cls, levels: np.ndarray, cell: int, window: int, focal: float) -> Planes:
         """`levels` must hold whole cells. On a plane, inverse depth is affine in x and y."""
         first, second = _cell_moments(levels, cell, INVERSE_METRES)
         offsets = np.arange(window, dtype=np.float32) - window // 2

@@ -23,7 +23,7 @@ class Statistics(Settings):
     colours: tuple[float, ...] = Field(min_length=512, max_length=512, repr=False)
 
     @classmethod
-    def of(cls, constraints: Sequence[Constraint], frame: Frame) -> "Statistics":
+    def of(cls, constraints: Sequence[Constraint], frame: Frame) -> Statistics:
         pixels = frame.rgb.size / 3
         _, replaced = clamp(constraints, frame.rgb, frame.depth)
         flagged = {
@@ -34,7 +34,7 @@ class Statistics(Settings):
         return cls(flagged=flagged, colours=(_COLOURS.count(frame.rgb) / pixels).tolist())
 
     @classmethod
-    def mean(cls, frames: Sequence["Statistics"]) -> "Statistics":
+    def mean(cls, frames: Sequence[Statistics]) -> Statistics:
         kinds = dict.fromkeys(kind for frame in frames for kind in frame.flagged)
         shares = {k: [frame.flagged[k] for frame in frames if k in frame.flagged] for k in kinds}
         return cls(
@@ -42,7 +42,7 @@ class Statistics(Settings):
             colours=np.mean([frame.colours for frame in frames], axis=0).round(4).tolist(),
         )
 
-    def shifts(self, other: "Statistics") -> list[str]:
+    def shifts(self, other: Statistics) -> list[str]:
         """The ways in which `other` is unlike these."""
         found = []
         for kind, share in other.flagged.items():

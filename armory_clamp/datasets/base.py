@@ -1,7 +1,7 @@
 """What the rest of the package needs of a data set."""
 
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -27,11 +27,8 @@ class Source(Frames, Protocol):
     def rgb_digest(self) -> str: ...
 
 
-Wrapped = TypeVar("Wrapped", bound=Frames)
-
-
 @dataclass(frozen=True)
-class Relabelled(Generic[Wrapped]):
+class Relabelled[Wrapped: Frames]:
     """`frames` under other classes, matched by name. It is a `Source` if they are one."""
 
     frames: Wrapped

@@ -141,7 +141,7 @@ class PictureFinder:
         fits = defaultdict(list)
         for file in self._by_file_name.get(wanted[0], []) if wanted else []:
             found = [_folded(part) for part in reversed(file.split("/"))]
-            shared = [*map(str.__eq__, found, wanted), False].index(False)
+            shared = [*map(str.__eq__, found, wanted, strict=False), False].index(False)
             is_usual = file.partition("/")[0] in PICTURE_FOLDERS
             # cam1/a.png is not cam2/a.png, but a path from another machine says nothing.
             agrees = ".." in parts or shared >= min(len(wanted), len(found) - is_usual)

@@ -86,13 +86,13 @@ class Selection(Sequence[Frame]):
     @overload
     def __getitem__(self, position: int) -> Frame: ...
     @overload
-    def __getitem__(self, position: slice) -> "Selection": ...
-    def __getitem__(self, position: int | slice) -> "Frame | Selection":
+    def __getitem__(self, position: slice) -> Selection: ...
+    def __getitem__(self, position: int | slice) -> Frame | Selection:
         if isinstance(position, slice):
             return replace(self, indices=self.indices[position])
         return self.prepare(self.source[self.indices[position]])
 
-    def for_fitting(self) -> "tuple[Selection, Source]":
+    def for_fitting(self) -> tuple[Selection, Source]:
         """Frames to score, and others to fit a defense on.
 
         Those are the data's own train split or, without one, every fourth scene, held out.

@@ -24,7 +24,7 @@ class Layout:
     white: float = 1.0
 
     @classmethod
-    def of(cls, owner: BaseEstimator | Preprocessor, default: "Layout | None" = None) -> "Layout":
+    def of(cls, owner: BaseEstimator | Preprocessor, default: Layout | None = None) -> Layout:
         """What an estimator or preprocessor declares, and `default` for the rest."""
         default, limits = default or cls(), getattr(owner, "clip_values", None)
         white = default.white if limits is None else float(np.max(limits[1]))

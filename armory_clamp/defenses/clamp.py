@@ -61,9 +61,7 @@ class _Bpda(torch.autograd.Function):
     """The true defense forward, and backward whatever `Options.backward` asks for."""
 
     @staticmethod
-    def forward(
-        context: Any, x: Tensor, defense: "DistributionClamp", depth: Depth | None
-    ) -> Tensor:
+    def forward(context: Any, x: Tensor, defense: DistributionClamp, depth: Depth | None) -> Tensor:
         defended, replacements = defense._clamped(channels_last(x), depth)
         context.replaced, context.how = replacements, defense.options.backward
         return torch.from_numpy(defended).permute(0, 3, 1, 2).to(x.device)

@@ -145,7 +145,7 @@ class Defended(Detector):
         own = (defense.depth_detector(self.classes) for defense in self.defenses)
         return private_copy(next(filter(None, own), None), self.device)
 
-    def fallback(self) -> "Defended":
+    def fallback(self) -> Defended:
         """With each defense as it runs on frames without depth."""
         return Defended(self.detector, [d.fallback() for d in self.defenses], self.alarm_threshold)
 

@@ -39,7 +39,7 @@ class BoxTransform:
         """Nx4 boxes of the moved picture, in the frame."""
         return _ordered((boxes - self.shift) / self.scale)
 
-    def then(self, other: "BoxTransform") -> "BoxTransform":
+    def then(self, other: BoxTransform) -> BoxTransform:
         return BoxTransform(self.scale * other.scale, self.shift * other.scale + other.shift)
 
 
@@ -86,10 +86,10 @@ class View:
             return self.known_depth
         return Depth.of_channels(channels_last(self.depth_channels)[0])
 
-    def without_depth(self) -> "View":
+    def without_depth(self) -> View:
         return View(self.rgb)
 
-    def showing(self, pixels: "Tensor | View") -> "View":
+    def showing(self, pixels: Tensor | View) -> View:
         """Other pixels for this frame. RGB alone keeps this view's depth, if it lies in place."""
         shown = View.of(pixels) if isinstance(pixels, Tensor) else pixels
         if shown.depth_channels is not None or not shown.lies_on(self):
@@ -106,7 +106,7 @@ class View:
             found = "NaN" if np.isnan(most) else f"pixels of up to {most:.3g}"
             raise ValueError(f"it gave {found}; the detector takes floats in 0-1")
 
-    def lies_on(self, other: "View") -> bool:
+    def lies_on(self, other: View) -> bool:
         """Whether each of its pixels is at the same place in `other`, from which it was made."""
         return self.rgb.shape == other.rgb.shape and self.transform.is_identity
 

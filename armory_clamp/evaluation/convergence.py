@@ -54,7 +54,7 @@ class TraceSums:
         self._losses: set[str] = set()
         self._paths: set[str] = set()
 
-    def add(self, trace: "Trace") -> None:
+    def add(self, trace: Trace) -> None:
         self._losses.update(filter(None, [trace.loss]))
         self._paths.update(filter(None, [trace.path]))
         steps, damage = zip(*trace.damage, strict=True) if trace.damage else ((), ())

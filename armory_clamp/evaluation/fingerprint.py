@@ -238,7 +238,8 @@ def _names_in(code: types.CodeType) -> set[str]:
 def _is_written_by_hand(name: str, value: Any) -> bool:
     """Of a class's attributes, which leaves out what Python and pydantic add."""
     is_generated = name.startswith(("__", "_abc_", "model_"))
-    return isinstance(value, types.FunctionType) or not is_generated
+    is_a_method = isinstance(value, types.FunctionType) and not name.startswith("__annotate")
+    return is_a_method or not is_generated
 
 
 def _scripted_state(module: torch.jit.ScriptModule) -> list[Any]:
@@ -287,7 +288,7 @@ def _imported_by(source: bytes) -> frozenset[str]:
 def _places(package: str) -> list[Path]:
     try:
         spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):  # a module made at run time
+    except ImportError, ValueError:  # a module made at run time
         return []
     if spec and spec.submodule_search_locations:
         return list(map(Path, spec.submodule_search_locations))

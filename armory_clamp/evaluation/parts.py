@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import parameters_of
 from armory_clamp._support.seeds import seeded
 from armory_clamp.attacks.base import Attack, Budget
 from armory_clamp.attacks.batches import objects_of
@@ -44,7 +45,7 @@ class ThreatenedAttack:
         site = frame.site.to_metadata()
         arguments: list[Any] = [[vars(frame.objects)], [site]]
         # Armory's targeters draw from NumPy's global generator, and only some take the site.
-        takes_site = len(inspect.signature(self.targeter.generate).parameters) > 1
+        takes_site = len(parameters_of(self.targeter.generate)) > 1
         with seeded(zlib.crc32(np.asarray(site["gs_coords"]).tobytes())):
             (target,) = self.targeter.generate(*(arguments if takes_site else arguments[:1]))
         return objects_of(target, frame.classes)
@@ -124,6 +125,6 @@ def _is_a_builder(found: Any, entry: DefenseEntry) -> bool:
 
 def _parameters(builder: Any) -> dict[str, inspect.Parameter]:
     try:
-        return dict(inspect.signature(builder).parameters)
-    except (TypeError, ValueError):  # built in, or not callable
+        return dict(parameters_of(builder))
+    except TypeError, ValueError:  # built in, or not callable
         return {}

@@ -91,7 +91,7 @@ class RecordStore:
                 record = Record.model_validate_json(text)
                 if record.key == key:
                     return record
-        except (OSError, ValidationError):
+        except OSError, ValidationError:
             pass
         log.warning("%s is damaged, and will be computed again", path)
         return None

@@ -26,7 +26,7 @@ def read_state(path: Path) -> dict[str, Any]:
                 state: Any = load_file(path)
             else:
                 state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError):
+    except pickle.UnpicklingError, SafetensorError, RuntimeError:
         raise InputError(
             f"{path}: not a file of plain tensors; save the model's `state_dict()` instead"
         ) from None

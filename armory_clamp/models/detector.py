@@ -34,7 +34,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __getitem__(self, index: Any) -> "Candidates":
+    def __getitem__(self, index: Any) -> Candidates:
         parts = {name: part[index] for name, part in vars(self).items() if part is not None}
         return Candidates(**parts)
 
@@ -108,7 +108,7 @@ class Detector:
 
     def for_attack(
         self, clean: Tensor, region: Box, rng: np.random.Generator, windowed: Windowing = True
-    ) -> "Detector":
+    ) -> Detector:
         """This detector, for one attack on frames that differ from `clean` mostly in `region`.
 
         Whatever it samples, it draws from `rng`. With `windowed`, it may reuse work on `clean`:
@@ -117,7 +117,7 @@ class Detector:
         """
         return self
 
-    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> "Detector | None":
+    def moved_to(self, clean: Tensor, region: Box, rng: np.random.Generator) -> Detector | None:
         """For what `for_attack` gave: the same for another region, if it can reuse its work."""
         return None
 

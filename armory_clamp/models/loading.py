@@ -79,7 +79,7 @@ class _Shared(Settings):
     on_estimator: Callable[[Any], None] | None = None  # takes over an ART estimator's defenses
 
     @classmethod
-    def taken_from(cls, settings: dict[str, Any]) -> "_Shared":
+    def taken_from(cls, settings: dict[str, Any]) -> _Shared:
         own = {key: settings.pop(key) for key in cls.model_fields if key in settings}
         return parse(cls, own, "detector")
 

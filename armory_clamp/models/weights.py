@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,8 +23,6 @@ BUNDLED_SAC = Path(__file__).with_name("sac.safetensors")
 BUNDLED_NUTNET = Path(__file__).with_name("nutnet.safetensors")
 COMPACT, DEPTH = "armory-clamp compact detector", "armory-clamp depth model"
 _VERSIONS = defaultdict(lambda: ["1"], {COMPACT: ["1", "2"]})
-
-Network = TypeVar("Network", bound=nn.Module)
 
 
 def save_weights(
@@ -64,7 +62,7 @@ def load_weights(model: nn.Module, path: Path, kind: str = COMPACT) -> None:
         model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
 
 
-def restored(build: Callable[[], Network], path: Path, kind: str) -> Network:
+def restored[Network: nn.Module](build: Callable[[], Network], path: Path, kind: str) -> Network:
     """What `build` makes, with the file's weights."""
     with torch.random.fork_rng(devices=[]):  # its random start must not move the caller's draws
         network = build()

@@ -128,7 +128,7 @@ def test_data_options_reach_a_command_as_settings():
 
     @app.command()
     @with_data_options
-    def show(name: str, *, reading: "FolderSettings", times: int = 1):
+    def show(name: str, *, reading: FolderSettings, times: int = 1):
         print(json.dumps([name, times, reading.model_dump(mode="json", exclude_defaults=True)]))
 
     maps = "--class-map Van=truck --class-map Misc=None --class-map Cyclist=IGNORE"

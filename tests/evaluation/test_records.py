@@ -192,3 +192,28 @@ def test_two_studies_at_once_on_one_store_lose_nothing(streets, tmp_path, monkey
     records = stored_records(tmp_path / "shared")
     assert records == stored_records(tmp_path / "apart")
     assert sum(bool(record["trace"]) for record in records.values()) == 1
+
+
+ANNOTATED = """
+from typing import TYPE_CHECKING
+from armory_clamp import Defense
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+class Dim(Defense):
+    factor: float = 0.9
+
+    def __init__(self, table: Tensor | None = None):
+        self.table = table
+
+    def pixels(self, view) -> Tensor:
+        return view.rgb * self.factor
+"""
+
+
+def test_annotations_that_only_a_type_checker_can_read_do_no_harm(streets, tmp_path, monkeypatch):
+    (tmp_path / "annotated.py").write_text(ANNOTATED)
+    monkeypatch.syspath_prepend(tmp_path)
+    _, again = (quick_audit(streets[:1], {"dim": "annotated.Dim"}).results for _ in range(2))
+    assert (again.records_computed, again.records_reused) == (0, 4)

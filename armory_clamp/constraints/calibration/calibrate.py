@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,7 +27,6 @@ from armory_clamp.frame import Frame
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 Preset = Literal["default", "surface", "strict", "paper"]
 PAPER: tuple[AnyConstraint, ...] = (DCT(), HSV(), ColorAnomaly())
 
@@ -147,7 +146,7 @@ def _chosen(sources: Sequence[Source], budget: Budget, strict: bool) -> list[Any
     return [chosen[0].model_copy(update=STRICT), *chosen[1:]]
 
 
-def _sampled(
+def _sampled[Result](
     sources: Sequence[Source], work: Callable[[Frame], Result], rgb_only: bool = False
 ) -> Iterator[tuple[bool, Result]]:
     """For frames spread over each source: whether it is held back, and what `work` makes of it."""

@@ -80,7 +80,7 @@ def choose_crowding(
     shapes = [frame.rgb.shape for frame in clean.frames]
 
     def is_affordable(limit: float) -> bool:
-        limited = list(map(Crowding(limit=limit).limit_in, seen, shapes))
+        limited = list(map(Crowding(limit=limit).limit_in, seen, shapes, strict=True))
         left = sum(np.count_nonzero(each.scores > CONFIDENT) for each in limited)
         spares_crowds = confident - left <= budget.objects * confident
         return bool(

@@ -33,7 +33,7 @@ class Sighting:
     guarded: Detections | None = None
 
     @classmethod
-    def of(cls, frame: Frame, fusion: Fusion, found: Detections | None) -> "Sighting":
+    def of(cls, frame: Frame, fusion: Fusion, found: Detections | None) -> Sighting:
         assert frame.depth
         nothing = Detections.of({"boxes": [], "labels": [], "scores": []}, frame.classes)
         found = nothing if found is None else found

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from armory_clamp.frame import Detections, Frame
 from armory_clamp.metrics import score_frame, summarise
 
 Detect = Callable[[Frame], Detections]
-Setting = TypeVar("Setting")
 
 SAMPLE = 48  # frames of each source that thresholds are chosen on
 
@@ -62,7 +61,9 @@ class CleanFrames:
         return max(mean_ap(own, self.bare) - mean_ap(own, found.__getitem__) for own in groups)
 
 
-def strictest(ladder: Sequence[Setting], is_affordable: Callable[[Setting], bool]) -> Setting:
+def strictest[Setting](
+    ladder: Sequence[Setting], is_affordable: Callable[[Setting], bool]
+) -> Setting:
     """Of settings from the mildest to the strictest, the last before the first that costs too much.
 
     Going up from the mildest, a strict one cannot pass by luck. The mildest is never refused.

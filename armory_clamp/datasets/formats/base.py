@@ -51,8 +51,8 @@ class Labels:
     depth_scale: float | None = None
     pictures: list[Picture] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
-    numbers: "array[float]" = field(default_factory=lambda: array("d"))
-    rows: "array[int]" = field(default_factory=lambda: array("q"))
+    numbers: array[float] = field(default_factory=lambda: array("d"))
+    rows: array[int] = field(default_factory=lambda: array("q"))
 
     def add_box(
         self,

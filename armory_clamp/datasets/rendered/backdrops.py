@@ -42,7 +42,7 @@ class Backdrop:
     camera: Camera
 
     @classmethod
-    def read(cls, path: Path) -> "Backdrop":
+    def read(cls, path: Path) -> Backdrop:
         """A file in `depth/`, with the masks of its name in `classes/` and `objects/` beside it.
 
         The camera is CARLA's default, with a field of view of 90 degrees.

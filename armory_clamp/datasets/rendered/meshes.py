@@ -30,24 +30,24 @@ class Mesh:
     shell: int = 0
 
     @classmethod
-    def of(cls, vertices: object, faces: object) -> "Mesh":
+    def of(cls, vertices: object, faces: object) -> Mesh:
         triangles = np.array(faces, np.int32).reshape(-1, 3)
         points = np.array(vertices, np.float64).reshape(-1, 3)
         return cls(points, triangles, np.zeros(len(triangles), np.int32))
 
     @classmethod
-    def read(cls, path: Path) -> "Mesh":
+    def read(cls, path: Path) -> Mesh:
         import trimesh
 
         with reading(path, "mesh"):
             loaded = trimesh.load_mesh(path, process=False)
         return cls.of(loaded.vertices, loaded.faces)
 
-    def moved(self, shift: Vector = (0, 0, 0), yaw: float = 0, scale: Vector | float = 1) -> "Mesh":
+    def moved(self, shift: Vector = (0, 0, 0), yaw: float = 0, scale: Vector | float = 1) -> Mesh:
         """Scaled, turned about the vertical, and then shifted."""
         return replace(self, vertices=(self.vertices * scale) @ turn(yaw).T + shift)
 
-    def as_object(self, number: int = 1) -> "Mesh":
+    def as_object(self, number: int = 1) -> Mesh:
         return replace(self, parts=np.full(len(self.faces), number, np.int32))
 
 

@@ -35,7 +35,7 @@ class DepthDetector(Detector):
         self.network, self.classes = network, dict(classes)
 
     @classmethod
-    def load(cls, weights: str | Path | None = None) -> "DepthDetector":
+    def load(cls, weights: str | Path | None = None) -> DepthDetector:
         """On the CPU, from a file that `armory-clamp train --depth` wrote, or the bundled one."""
         network, classes = read_network(Path(weights or BUNDLED_DEPTH))
         dtype = torch.bfloat16 if has_fast_bfloat16() else torch.float32

@@ -131,7 +131,7 @@ class Adversary:
         levels = levels.to(device).requires_grad_()
         with fast_precision(device):
             boxes, logits = self.network(features(levels, [each.crop.ground for each in attacks]))
-        return levels, torch.stack(list(map(_gain, attacks, boxes.detach(), logits)))
+        return levels, torch.stack(list(map(_gain, attacks, boxes.detach(), logits, strict=True)))
 
     def _step(self, attacks: list[_Attack]) -> None:
         if not (attacks := [each for each in attacks if each.span.any()]):

@@ -1,6 +1,5 @@
 """Any ART object detector as a Detector."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from armory_clamp._support.devices import private_copy
 from armory_clamp._support.errors import InputError
+from armory_clamp._support.imports import parameters_of
 from armory_clamp.classes import CARLA, by_label
 from armory_clamp.models.detector import Detector
 from armory_clamp.models.estimator import DetectorModule
@@ -34,7 +34,7 @@ from armory_clamp.models.families.resizing import Size
 from armory_clamp.models.families.ultralytics import adapt_ultralytics
 
 _NORMALISERS = StandardisationMeanStd | StandardisationMeanStdPyTorch
-_DEFAULT_LOSSES = inspect.signature(PyTorchObjectDetector).parameters["attack_losses"].default
+_DEFAULT_LOSSES = parameters_of(PyTorchObjectDetector)["attack_losses"].default
 
 
 def adapt_estimator(
@@ -133,7 +133,7 @@ def _has_loss(estimator: PyTorchObjectDetector) -> bool:
     if isinstance(estimator, PyTorchDetectionTransformer):  # its criterion is built for COCO
         labels = estimator.model.class_embed.out_features - 1
         return bool(labels == estimator.criterion.num_classes)
-    return len(inspect.signature(estimator.model.forward).parameters) > 1
+    return len(parameters_of(estimator.model.forward)) > 1
 
 
 def _plain(estimator: BaseEstimator) -> BaseEstimator:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from armory_clamp.models.detector import Candidates, Detector
 from armory_clamp.models.families.resizing import Resize
 from armory_clamp.models.windowed.network import WindowedNetwork
 from armory_clamp.models.windowed.window import Box, Windowing
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class Windowable(Detector):
@@ -62,7 +60,7 @@ class Windowable(Detector):
         return twin
 
 
-def with_part(model: Model, path: str, part: nn.Module) -> Model:
+def with_part[Model: nn.Module](model: Model, path: str, part: nn.Module) -> Model:
     """A shallow copy of `model` with another submodule at the dotted `path`."""
     name, _, rest = path.partition(".")
     twin = copy.copy(model)

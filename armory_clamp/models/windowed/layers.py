@@ -24,7 +24,7 @@ class Layer(ABC):
 
     size: Pair
 
-    def __init__(self, *inputs: "Layer | None") -> None:
+    def __init__(self, *inputs: Layer | None) -> None:
         self.inputs = inputs
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Convolution(Layer):
         self.clean, self.weight, self.bias = clean, weight, bias
         self.kernel, self.groups = kernel, groups
 
-    def with_weights(self, weight: Tensor, bias: Tensor) -> "Convolution":
+    def with_weights(self, weight: Tensor, bias: Tensor) -> Convolution:
         return Convolution(self.inputs[0], self.clean, weight, bias, self.kernel, self.groups)
 
     def needs(self, box: Box) -> Box:

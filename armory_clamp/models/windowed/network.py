@@ -41,11 +41,11 @@ class WindowedNetwork(nn.Module):
         values = box.crop(x).contiguous(memory_format=torch.channels_last)
         focus = box.union(self.also) if self.cuts and values.requires_grad else None
         windows = self._tape.replay(Window(values, box), focus=focus)
-        outputs = map(whole, self._tape.clean_outputs, windows)
+        outputs = map(whole, self._tape.clean_outputs, windows, strict=True)
         leaves = [next(outputs) if each is Tensor else each for each in self._leaves]
         return pytree.tree_unflatten(leaves, self._containers)
 
-    def moved_to(self, region: Box) -> "WindowedNetwork":
+    def moved_to(self, region: Box) -> WindowedNetwork:
         """With the same recording, and its gradient exact within another region."""
         twin = copy.copy(self)
         twin.region = region

@@ -44,13 +44,13 @@ class WindowedRCNN:
         self.anchors = model.rpn.anchor_generator(self.images, self.maps)[0]
         self.recent_reads: deque[Reads] = deque(maxlen=_REMEMBERED_READS)
 
-    def forked(self) -> "WindowedRCNN":
+    def forked(self) -> WindowedRCNN:
         """The same recording, for an attack that reads other places."""
         twin = copy.copy(self)
         twin.recent_reads = deque(maxlen=_REMEMBERED_READS)
         return twin
 
-    def replay(self, x: Tensor, wanted: Box, focus: Box | None = None) -> "Replay | None":
+    def replay(self, x: Tensor, wanted: Box, focus: Box | None = None) -> Replay | None:
         """The model on `x`, with a gradient that is exact within `wanted`.
 
         With a `focus`, changes are followed only near that and what differs from the clean frame.
@@ -211,7 +211,7 @@ class Replay:
             tape, self._computed = self._rcnn.tape, reads
             with torch.set_grad_enabled(self._window.values.requires_grad):
                 windows = tape.replay(self._window, reads, self._focus)
-            self._outputs = list(map(FeatureMap, tape.clean_outputs, windows))
+            self._outputs = list(map(FeatureMap, tape.clean_outputs, windows, strict=True))
 
 
 def _around(boxes: Tensor, margin: int) -> Box | None:

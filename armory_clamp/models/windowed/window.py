@@ -16,7 +16,7 @@ class Box(NamedTuple):
     right: int
 
     @classmethod
-    def around(cls, mask: Tensor) -> "Box | None":
+    def around(cls, mask: Tensor) -> Box | None:
         """The smallest box that holds every true pixel of an HxW mask."""
         rows, columns = (mask.any(dim=dim).nonzero().ravel() for dim in (1, 0))
         if not len(rows):
@@ -24,7 +24,7 @@ class Box(NamedTuple):
         return cls(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
 
     @classmethod
-    def around_differences(cls, first: Tensor, second: Tensor) -> "Box | None":
+    def around_differences(cls, first: Tensor, second: Tensor) -> Box | None:
         """The smallest box outside which two 1xCxHxW frames are equal."""
         if first.is_cuda:
             return cls.around((first != second)[0].any(dim=0))
@@ -38,11 +38,11 @@ class Box(NamedTuple):
         return cls(int(rows[0]), int(columns[0]), int(rows[-1]) + 1, int(columns[-1]) + 1)
 
     @classmethod
-    def whole(cls, maps: Tensor) -> "Box":
+    def whole(cls, maps: Tensor) -> Box:
         return cls(0, 0, maps.shape[-2], maps.shape[-1])
 
     @classmethod
-    def around_boxes(cls, boxes: Tensor) -> "Box | None":
+    def around_boxes(cls, boxes: Tensor) -> Box | None:
         """The pixels under Nx4 boxes (x1, y1, x2, y2)."""
         if not len(boxes):
             return None
@@ -53,21 +53,27 @@ class Box(NamedTuple):
     def area(self) -> int:
         return max(0, self.bottom - self.top) * max(0, self.right - self.left)
 
-    def grown(self, margin: int) -> "Box":
+    def grown(self, margin: int) -> Box:
         return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
 
-    def union(self, other: "Box | None") -> "Box":
+    def union(self, other: Box | None) -> Box:
         if other is None:
             return self
-        return Box(*map(min, self[:2], other[:2]), *map(max, self[2:], other[2:]))
+        return Box(
+            *map(min, self[:2], other[:2], strict=True),
+            *map(max, self[2:], other[2:], strict=True),
+        )
 
-    def intersection(self, other: "Box") -> "Box":
-        return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+    def intersection(self, other: Box) -> Box:
+        return Box(
+            *map(max, self[:2], other[:2], strict=True),
+            *map(min, self[2:], other[2:], strict=True),
+        )
 
     def crop(self, maps: Tensor) -> Tensor:
         return maps[..., self.top : self.bottom, self.left : self.right]
 
-    def within(self, outer: "Box") -> "Box":
+    def within(self, outer: Box) -> Box:
         """This box, counted from the top left of `outer`."""
         top, left = outer.top, outer.left
         return Box(self.top - top, self.left - left, self.bottom - top, self.right - left)
@@ -94,10 +100,10 @@ class Window:
     values: Tensor
     box: Box
 
-    def equals(self, other: "Window") -> bool:
+    def equals(self, other: Window) -> bool:
         return self.box == other.box and torch.equal(self.values, other.values)
 
-    def cropped(self, limit: Box) -> "Window | None":
+    def cropped(self, limit: Box) -> Window | None:
         box = self.box.intersection(limit)
         if box == self.box:
             return self

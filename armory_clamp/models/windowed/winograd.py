@@ -53,7 +53,7 @@ class Winograd:
         return _Differentiable.apply(x, self)
 
     @cached_property
-    def adjoint(self) -> "Winograd":
+    def adjoint(self) -> Winograd:
         return Winograd(self.weight.flip(2, 3).transpose(0, 1), None)
 
     def convolve(self, x: Tensor, padding: int) -> Tensor:
