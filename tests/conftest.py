@@ -27,6 +27,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hugging Face hands this to a socket, which refuses more than 24 days.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.getenv("HF_HUB_ETAG_TIMEOUT", "10")), 10**6))
 logging.getLogger("numba").setLevel(logging.WARNING)
 
 

@@ -55,10 +55,6 @@ def private_copy[Value](value: Value, device: torch.device | None = None) -> Val
         shared = {id(part): part for part in _parts(value, set()) if not _can_be_copied(part)}
         twin = copy.deepcopy(value, replacements | shared)
     for part in _parts(twin, set()):
-        if isinstance(part, torch.jit.ScriptModule):  # it copies its own weights
-            part.to(device)
-            for weight in part.parameters():
-                weight.detach_()
         if isinstance(part, nn.Module):
             part.training = False
     return twin
@@ -77,9 +73,7 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(value))
     yield value
-    if isinstance(value, torch.jit.ScriptModule):
-        yield from value.parameters()
-    elif not isinstance(value, Tensor | types.ModuleType):
+    if not isinstance(value, Tensor | types.ModuleType):
         held = list(getattr(value, "__dict__", {}).values())
         if isinstance(value, dict | list | tuple):
             held += value.values() if isinstance(value, dict) else value

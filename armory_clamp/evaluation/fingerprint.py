@@ -6,7 +6,6 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import io
 import logging
 import os
 import platform
@@ -15,7 +14,6 @@ import sys
 import threading
 import types
 import weakref
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -162,8 +160,6 @@ class _Walk:
             return sorted(map(digest, value))
         if isinstance(value, list | tuple | np.ndarray):
             return list(value)
-        if isinstance(value, torch.jit.ScriptModule):
-            return _scripted_state(value)
         if isinstance(value, torch.Generator):
             return [value.get_state()]
         if isinstance(value, types.MethodType):
@@ -240,15 +236,6 @@ def _is_written_by_hand(name: str, value: Any) -> bool:
     is_generated = name.startswith(("__", "_abc_", "model_"))
     is_a_method = isinstance(value, types.FunctionType) and not name.startswith("__annotate")
     return is_a_method or not is_generated
-
-
-def _scripted_state(module: torch.jit.ScriptModule) -> list[Any]:
-    """TorchScript keeps its weights, attributes and code outside Python."""
-    saved = io.BytesIO()
-    torch.jit.save(module, saved)
-    with zipfile.ZipFile(saved) as archive:
-        names = sorted(name for name in archive.namelist() if "serialization_id" not in name)
-        return [hashlib.sha256(archive.read(name)).digest() for name in names]
 
 
 def _code_of(packages: Iterable[str]) -> dict[str, Any]:

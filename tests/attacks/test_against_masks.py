@@ -100,7 +100,7 @@ def test_a_few_boxes_pass_crowding_where_a_flood_gains_nothing(frame, behind):
 
 def test_a_race_gets_past_the_mask(frame, behind):
     defended = behind(DistributionClamp(constraints=["mask"]))
-    raced, still = (RacingPatch(max_iter=25, learning_rate=rate) for rate in (0.3, 0))
+    raced, still = (RacingPatch(max_iter=25, learning_rate=rate, seed=1) for rate in (0.3, 0))
     assert false_boxes(frame, defended, raced) > false_boxes(frame, defended, still)
 
 

@@ -92,7 +92,7 @@ def test_a_patch_on_an_object_hides_or_relabels_it(objective, effect, detector, 
         np.ptp(frame.objects.boxes.reshape(-1, 2, 2), 1).prod(1).argmax(),
     )
     assert run(detector, staged, max_iter=0)[2].found[largest]
-    *_, score = run(detector, staged, objective=objective, max_iter=30, judge_every=5)
+    *_, score = run(detector, staged, objective=objective, max_iter=30, judge_every=5, seed=1)
     assert getattr(score, effect)[largest]
 
 

@@ -79,11 +79,6 @@ def unsaved_buffer(value):
     "build",
     [
         Gain,
-        lambda value: torch.jit.script(Gain(value)),
-        lambda value: torch.jit.trace(Gain(value), torch.ones(1)),
-        lambda value: torch.jit.freeze(torch.jit.script(Gain(value).eval())),
-        lambda value: torch.jit.trace(lambda x: x * value, torch.ones(1)),
-        lambda value: torch.nn.Sequential(torch.jit.script(Gain(value))),
         lambda value: torch.fx.symbolic_trace(typed(value)),
         lambda value: lambda x: x * value,
         lambda value: partial(torch.mul, other=value),
@@ -108,15 +103,16 @@ def counts(result):
     return result.results.records_computed, result.results.records_reused
 
 
-def test_new_weights_in_a_torchscript_file_are_computed_again(streets, tmp_path):
+def test_new_weights_in_a_modules_file_are_computed_again(streets, tmp_path):
     path = tmp_path / "gain.pt"
 
     def audit():
-        return quick_audit(streets[:1], {"gain": torch.jit.load(path)}, [])
+        (module := Gain(1)).load_state_dict(torch.load(path))
+        return quick_audit(streets[:1], {"gain": module}, [])
 
-    torch.jit.script(Gain(1)).save(path)
+    torch.save(Gain(1).state_dict(), path)
     assert (counts(audit()), counts(audit())) == ((2, 0), (0, 2))
-    torch.jit.script(Gain(0)).save(path)
+    torch.save(Gain(0).state_dict(), path)
     changed = audit()
     assert (counts(changed), changed.results.cell("gain", "clean").metrics.map) == ((1, 1), 0)
 

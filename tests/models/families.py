@@ -174,6 +174,7 @@ def ultralytics_model(architecture):
 def ultralytics_case(architecture, nms, folder):
     yolo, threads = ultralytics_model(architecture), torch.get_num_threads()
     options = {"conf": 0.001, "imgsz": 160, "device": "cpu", "nms": None if nms else False}
+    options |= {"iou": 0.7, "max_det": 300}  # as in its validation
     boxes = yolo.predict(np.float32(RGB[..., ::-1]), **options)[0].boxes
     torch.set_num_threads(threads)
     theirs = {"boxes": boxes.xyxy, "labels": boxes.cls, "scores": boxes.conf}

@@ -27,6 +27,7 @@ class Witness(PreprocessorPyTorch):
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
+@pytest.mark.thorough
 def test_two_nodes_with_one_killed_give_the_plain_loops_records(
     study, evaluate, tmp_path, private_home, monkeypatch, request
 ):

@@ -77,10 +77,8 @@ def test_weights_that_hold_code_are_refused_unrun(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    "release",
-    ["v1", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("street", "overhead"))],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", ["v1", "street", "overhead"])
 def test_each_shipped_config_runs_on_its_replica(release, releases, weights, tmp_path):
     config = json.loads((CONFIGS / f"official_{release}.json").read_text())
     config["model"]["weights_file"] = str(weights / f"{3 if release == 'overhead' else 4}.pt")

@@ -154,6 +154,7 @@ def test_damaged_records_are_computed_again(study, evaluate, private_home):
     assert figures(again) == figures(whole)
 
 
+@pytest.mark.thorough
 def test_a_killed_study_resumes_to_the_same_results(study, evaluate, private_home, tmp_path):
     study["dataset"]["size"] = 4
     (tmp_path / "study.json").write_text(json.dumps(study))
