@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -175,7 +176,10 @@ def ultralytics_case(architecture, nms, folder):
     yolo, threads = ultralytics_model(architecture), torch.get_num_threads()
     options = {"conf": 0.001, "imgsz": 160, "device": "cpu", "nms": None if nms else False}
     options |= {"iou": 0.7, "max_det": 300}  # as in its validation
-    boxes = yolo.predict(np.float32(RGB[..., ::-1]), **options)[0].boxes
+    # It would round the resized picture to 8 bits, which random weights magnify.
+    unrounded = "ultralytics.data.loaders.LoadPilAndNumpy._single_check"
+    with mock.patch(unrounded, side_effect=lambda picture, *_, **__: picture):
+        boxes = yolo.predict(np.float32(RGB[..., ::-1]), **options)[0].boxes
     torch.set_num_threads(threads)
     theirs = {"boxes": boxes.xyxy, "labels": boxes.cls, "scores": boxes.conf}
     return Case(yolo, yolo.model, theirs, {"size": 160, "nms": nms})
