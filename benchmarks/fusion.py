@@ -27,7 +27,7 @@ def show(label, frames, detector, *defenses):
         if certificate := defended.certificate(view):
             cases.append(worst_case(certificate, frame.objects, frame.crowds))
     metrics = summarise(scores)
-    bound = f", certified {certified_map(cases, CARLA):.3f}" if cases else ""
+    bound = f", certified {certified_map(cases, detector.classes):.3f}" if cases else ""
     print(
         f"  {label:28} {metrics.map:.3f}{bound}; true positives {metrics.true_positive_rate:.1%}, "
         f"hallucinations {metrics.hallucinations_per_image:.2f}; by class "

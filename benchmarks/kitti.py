@@ -6,13 +6,15 @@ from pathlib import Path
 from armory_clamp import load_data, load_detector
 from armory_clamp._support.files import cache_folder
 from armory_clamp.datasets.selection import as_selection, fitting_sources, open_for_fitting
+from armory_clamp.defenses import DistributionClamp
 from armory_clamp.defenses.adapt import as_defended
 from armory_clamp.evaluation.plan import Plan
 from armory_clamp.evaluation.records import RecordStore
-from armory_clamp.evaluation.setup import Setup
+from armory_clamp.evaluation.setup import Setup, matched
 from armory_clamp.evaluation.study import Study
 from armory_clamp.metrics import score_frame, summarise
 from benchmarks import real_data
+from benchmarks.fusion import Remembering, show
 
 # By name: the folder of depth, and whether it is defended.
 ROWS = {"none": ("depth", False), "stereo": ("depth", True), "lidar": ("depth_lidar", True)}
@@ -34,8 +36,19 @@ def _plan(defended, steps):
     )
 
 
+def _by_say(frames, folder, detr):
+    """Clean and certified mAP if depth is made to lead, whatever calibration would choose."""
+    detector, named, _ = matched(as_defended(detr), as_selection(frames))
+    frames, remembering = list(named), Remembering.by_name(detector.detector, named.classes)
+    for say in (0, 0.5, 1, 2, 4):
+        fusion = DistributionClamp(constraints=[{"kind": "fusion", "say": say}])
+        show(f"{folder}, say {say}", frames, remembering, fusion)
+
+
 def run(data, rows=tuple(ROWS), steps=70):
     detr = load_detector("facebook/detr-resnet-50", resize=False, bfloat16=True)
+    for folder in ("depth_lidar", "depth"):
+        _by_say(list(load_data(data / "kitti", depth_folder=folder)), folder, detr)
     for row in rows:
         folder, defended = ROWS[row]
         frames = list(load_data(data / "kitti", depth_folder=folder))
@@ -63,6 +76,6 @@ def run(data, rows=tuple(ROWS), steps=70):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=real_data())
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--steps", type=int, default=70, help="0 scores only the clean frames")
     run(**vars(parser.parse_args()))
