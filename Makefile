@@ -40,11 +40,10 @@ bench: $(READY)
 # `cv2` with the headless build. Installing the headless one again puts its files on top.
 # Armory also imports cairosvg on start, which needs libcairo, though only to draw SVG shapes.
 # Where that import fails, an empty module takes its place in this environment.
-# Compiling every module would double the time to install, so only those that we import are.
 # The tests compare with Armory 0.14.1, the last that loads the paper's release.
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev,huggingface,ray,ultralytics]'
+	$(BIN)/pip install --quiet --editable '.[dev,huggingface,ray,ultralytics]'
 	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	$(BIN)/python -c 'import cairosvg' 2>/dev/null || { \
 	  $(BIN)/pip uninstall --quiet --yes cairosvg && \
@@ -52,5 +51,4 @@ $(READY): setup.cfg
 	    > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/cairosvg.py"; }
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/armory-0.14.1 \
 	  armory-testbed==0.14.1
-	$(BIN)/python -c 'import armory_clamp.cli.run'
 	touch $@
