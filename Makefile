@@ -9,8 +9,10 @@ install: $(READY)
 demo: $(READY)
 	$(BIN)/armory-clamp run scenarios/demo.json -o build/demo
 
+# glibc keeps freed memory, or each test would fault its pages in again.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=16000000000 \
+	  $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-thorough: $(READY)
 	$(BIN)/pytest -m thorough

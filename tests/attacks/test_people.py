@@ -148,6 +148,7 @@ def test_a_turned_patch_keeps_its_area_and_stays_in_the_box():
     assert 0.1 < np.ptp([each[0, 0, 21, 32] for each in shades]) <= 0.21
 
 
+@pytest.mark.thorough
 def test_the_study_lowers_person_ap_on_photos_that_it_was_not_fitted_on(real_data, run, tmp_path):
     detector = real_data / "yolo-fastest/yolo-fastest-1.1.cfg"
     options = f"--study people --detector {detector} --frames 32 --steps 25 --no-precheck"

@@ -139,6 +139,7 @@ def test_the_command_fits_it_to_a_detector(run, tmp_path, streets, capsys):
     assert "not a readable weights file" in run("calibrate data -o q.json --depth-model p.json")
 
 
+@pytest.mark.thorough
 def test_a_detector_is_not_judged_by_the_frames_that_it_was_trained_on(real_data, detector):
     sources = fitting_sources(real_data / "carla-rgbd/calibration")
     bundled = as_defended(detector)

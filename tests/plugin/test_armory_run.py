@@ -9,6 +9,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 BIN = Path(sys.executable).parent
 
 
@@ -41,6 +43,7 @@ def test_an_evaluation_exports_samples_and_a_report(config, evaluate, private_ho
     assert {box["image_id"] for box in truth} == {2}
 
 
+@pytest.mark.thorough
 def test_ctrl_c_leaves_results_marked_incomplete(config, private_home, tmp_path):
     config["dataset"]["size"], config["defense"] = 100, None
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -42,7 +42,7 @@ def test_shipped_configs_are_valid_and_name_no_path_of_ours(path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(path.stem, marks=[pytest.mark.thorough] * (path.stem == "limits"))
+        pytest.param(path.stem, marks=[pytest.mark.thorough] * (path.stem in ("audit", "limits")))
         for path in sorted(SCENARIOS.glob("*.json"))
     ],
 )
@@ -58,6 +58,7 @@ def test_every_study_runs_on_a_users_folder(name, init, evaluate):
     assert {(row["defense"], row["attack"]) for row in study["paper"]} <= cells
 
 
+@pytest.mark.thorough
 def test_table_1_counts_both_splits_beside_the_papers(init, evaluate, capsys):
     study = evaluate(json.loads(init("--study", "table1").stdout))["study"]
     defenses = {defense["name"]: defense for defense in study["defenses"]}

@@ -75,6 +75,7 @@ def test_cells_are_those_of_single_evaluations(study, config, evaluate):
         assert found[cell]["pixels_changed"] == single["pixels_changed"].get(row, {})
 
 
+@pytest.mark.thorough
 def test_each_changed_input_makes_its_records_stale(study, evaluate, monkeypatch, tmp_path):
     from armory_clamp.models.bundled import bundled_detector
     from armory_clamp.models.weights import save_weights
