@@ -38,8 +38,11 @@ def _entry(name, clean_cost):
     return {"module": "armory_clamp.baselines", "name": name, "kwargs": settings}
 
 
-def _audit(detector, frames, rows, attacks, threats, clean_cost, **settings):
-    """By row: the mAP under each attack, the worst case of each threat, and milliseconds."""
+def _audit(detector, frames, rows, attacks, threats, clean_cost, recall=False, **settings):
+    """By row: the mAP under each attack, the worst case of each threat, and milliseconds.
+
+    With `recall`, also each attack's true positive rate.
+    """
     defenses = {name: _entry(name, clean_cost) for name in rows}
     attacks = {name: attack | {"against": list(rows)} for name, attack in attacks.items()}
     quietly = {"progress": False, "precheck": False}
@@ -48,6 +51,8 @@ def _audit(detector, frames, rows, attacks, threats, clean_cost, **settings):
     for each in (*results.cells, *results.verdicts):
         title = getattr(each, "attack", None) or f"worst case of {each.threat}"
         figures.get(each.defense, {})[title] = each.metrics.map
+    for cell in results.cells if recall else ():
+        figures.get(cell.defense, {})[f"{cell.attack}, found"] = cell.metrics.true_positive_rate
     for summary in results.defenses:
         figures.get(summary.name, {})["ms"] = summary.milliseconds or 0
     return figures
@@ -58,11 +63,11 @@ def _yolo(data):
     return ac.load_detector(data / "yolo-fastest/yolo-fastest-1.1.cfg", letterbox=True)
 
 
-def _on_people(data, rows, attacks, detector=None, threat=_ON_PEOPLE):
+def _on_people(data, rows, attacks, detector=None, threat=_ON_PEOPLE, recall=False):
     photos = ac.load_data(data / "coco128")
     person = find_label("person", photos.classes)
     frames = [frame for frame in photos if person in frame.objects.labels]
-    settings = {"fit_on": data / "coco128", "classes": ["person"]}
+    settings = {"fit_on": data / "coco128", "classes": ["person"], "recall": recall}
     return _audit(detector or _yolo(data), frames, rows, attacks, [threat], 0.015, **settings)
 
 
@@ -116,7 +121,7 @@ def posters(data, rows, options):
 
 
 def one_patch(data, rows, options):
-    """What Jedi and ObjectSeeker were built for: one large patch, made for the bare detector."""
+    """What Jedi was built for: one large patch, made for the bare detector."""
     bare = {"transfer": True, "resolution": 1}
     attacks = {
         "grey square": {"like": "plain"},
@@ -124,6 +129,13 @@ def one_patch(data, rows, options):
         "inventing": {"like": "flood", "kwargs": bare},
     }
     return _on_people(data, rows, attacks, threat={"on": "object"})
+
+
+def far_patch(data, rows, options):
+    """What ObjectSeeker was built for: one patch that hides people from beside them."""
+    hiding = {"transfer": True, "resolution": 1, "objective": "hide", "max_iter": 100}
+    attacks = {"hiding": {"like": "colour", "kwargs": hiding}}
+    return _on_people(data, rows, attacks, threat="surface", recall=True)
 
 
 def detr(data, rows, options):
@@ -156,6 +168,7 @@ PARTS = {
         per_photo,
         posters,
         one_patch,
+        far_patch,
         detr,
         carla_transferred,
         carla_fixed,
