@@ -14,6 +14,7 @@ from torchvision.ops import box_iou
 from armory_clamp.attacks import ComposedPatch
 from armory_clamp.evaluation.fingerprint import digest
 from armory_clamp.frame import Detections, Objects
+from armory_clamp.models.families.one_stage import OneStage
 from armory_clamp.models.families.windowable import Windowable
 from armory_clamp.models.loading import load_detector
 from armory_clamp.models.losses import detector_loss, fabrication_loss
@@ -161,6 +162,18 @@ def test_windows_give_the_dense_scores_and_gradient(loaded, region):
     windowed, dense = (scores_and_gradient(each, x, region) for each in (under_attack, loaded))
     for ours, theirs in zip(windowed, dense, strict=True):
         assert (ours - theirs).norm() <= 0.01 * theirs.norm()
+
+
+def test_an_attacks_training_loss_follows_the_frame_and_the_objects(loaded):
+    if not isinstance(loaded, OneStage):
+        pytest.skip("it does not keep its anchors' matches")
+    region, label = Box(40, 60, 80, 100), next(iter(loaded.classes))
+    clean, x = patched(loaded, region)
+    under_attack = loaded.for_attack(clean, region, np.random.default_rng(0))
+    first, second = (Objects.of([box], [label]) for box in ([55, 35, 105, 85], [5, 5, 150, 99]))
+    for frame, objects in ((clean, first), (x, first), (x, second)):
+        ours, theirs = (each.training_loss(frame, objects) for each in (under_attack, loaded))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=1e-4)
 
 
 def test_cut_windows_change_no_detection_and_reach_the_boxes_that_are_asked_for(loaded):

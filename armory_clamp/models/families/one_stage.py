@@ -1,7 +1,7 @@
 """torchvision's one-stage detectors: RetinaNet, FCOS, SSD and SSDlite."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,15 @@ MODELS = (RetinaNet, FCOS, SSD)
 _LOSSES = ("classification", "bbox_regression", "bbox_ctrness")  # the last is FCOS's alone
 
 
+class _Matched(NamedTuple):
+    """What a head's loss takes besides its outputs. `key` stands for the objects and frame size."""
+
+    key: tuple[object, ...]
+    targets: list[dict[str, Tensor]]
+    anchors: list[Tensor]
+    indices: list[Tensor]
+
+
 class OneStage(Windowable):
     """A private copy of a torchvision RetinaNet, FCOS or SSD. Its candidates are its anchors.
 
@@ -32,6 +41,7 @@ class OneStage(Windowable):
 
     has_training_loss = True
     is_deterministic = True
+    _matched: _Matched | None = None
 
     def __init__(
         self,
@@ -79,12 +89,14 @@ class OneStage(Windowable):
         return named_only(Detections.of(self._for_one_call()(x)[0], self.classes))
 
     def training_loss(self, x: Tensor, objects: Objects) -> Tensor:
-        # Only the outermost module trains, and only in this call: batch norms stay frozen, and
-        # other threads go on detecting.
-        model = self._for_one_call()
-        model.training = True
-        boxes, labels = x.new_tensor(objects.boxes), torch.tensor(objects.labels, device=x.device)
-        losses = model(x, [{"boxes": boxes, "labels": labels}])
+        key = x.shape, objects.boxes.tobytes(), objects.labels.tobytes()
+        if (known := self._matched) and known.key == key:
+            _, outputs = self.network(self.model.transform(x)[0].tensors)
+            losses = self.model.head.compute_loss(
+                known.targets, outputs, known.anchors, known.indices
+            )
+        else:
+            losses = self._match_and_train(x, objects, key)
         return torch.stack([losses[name] for name in losses if name in self.attack_losses]).sum()
 
     def resize_for(self, x: Tensor) -> Resize:
@@ -98,6 +110,23 @@ class OneStage(Windowable):
         features = self.model.backbone(canvas)
         return features, self.model.head(_levels(features))
 
+    def _match_and_train(
+        self, x: Tensor, objects: Objects, key: tuple[object, ...]
+    ) -> dict[str, Tensor]:
+        """The model's own losses. An attack keeps the anchors' matches, which are slow to find."""
+
+        def head_losses(targets: Any, outputs: Any, anchors: Any, indices: Any) -> Any:
+            if self._windows:
+                self._matched = _Matched(key, targets, anchors, indices)
+            return self.model.head.compute_loss(targets, outputs, anchors, indices)
+
+        # Only the outermost module trains, and only in this call: batch norms stay frozen, and
+        # other threads go on detecting.
+        model = self._for_one_call()
+        model.training, model.head.compute_loss = True, head_losses
+        boxes, labels = x.new_tensor(objects.boxes), torch.tensor(objects.labels, device=x.device)
+        return model(x, [{"boxes": boxes, "labels": labels}])
+
     def _for_one_call(self) -> Any:
         """A shallow copy of the model, whose backbone and head answer from `network`."""
         backbone: Any = nn.Module()
@@ -108,7 +137,7 @@ class OneStage(Windowable):
             head.forward = lambda _: outputs
             return features
 
-        backbone.forward, head.compute_loss = run, getattr(self.model.head, "compute_loss", None)
+        backbone.forward = run
         return with_part(with_part(self.model, "backbone", backbone), "head", head)
 
 
