@@ -30,20 +30,22 @@ VARIANTS = {
 _RANKING = {"objective": "armory_clamp.attacks.ranking.Outranking"}
 
 
-def _entry(name, clean_cost):
+def _entry(name, clean_cost, lines):
     if name in ("none", "default"):
         return {"none": None, "default": "default"}[name]
     settings = {"clean_cost": clean_cost} if name in PUBLISHED else {}
-    settings |= {"lines": 10} if name == "ObjectSeeker" else {}
+    settings |= {"lines": lines} if name == "ObjectSeeker" else {}
     return {"module": "armory_clamp.baselines", "name": name, "kwargs": settings}
 
 
-def _audit(detector, frames, rows, attacks, threats, clean_cost, recall=False, **settings):
+def _audit(
+    detector, frames, rows, attacks, threats, clean_cost, recall=False, lines=10, **settings
+):
     """By row: the mAP under each attack, the worst case of each threat, and milliseconds.
 
     With `recall`, also each attack's true positive rate.
     """
-    defenses = {name: _entry(name, clean_cost) for name in rows}
+    defenses = {name: _entry(name, clean_cost, lines) for name in rows}
     attacks = {name: attack | {"against": list(rows)} for name, attack in attacks.items()}
     quietly = {"progress": False, "precheck": False}
     results = ac.audit(detector, frames, defenses, attacks, threats, **quietly, **settings).results
@@ -63,11 +65,11 @@ def _yolo(data):
     return ac.load_detector(data / "yolo-fastest/yolo-fastest-1.1.cfg", letterbox=True)
 
 
-def _on_people(data, rows, attacks, detector=None, threat=_ON_PEOPLE, recall=False):
+def _on_people(data, rows, attacks, detector=None, threat=_ON_PEOPLE, **settings):
     photos = ac.load_data(data / "coco128")
     person = find_label("person", photos.classes)
     frames = [frame for frame in photos if person in frame.objects.labels]
-    settings = {"fit_on": data / "coco128", "classes": ["person"], "recall": recall}
+    settings |= {"fit_on": data / "coco128", "classes": ["person"]}
     return _audit(detector or _yolo(data), frames, rows, attacks, [threat], 0.015, **settings)
 
 
@@ -135,7 +137,7 @@ def far_patch(data, rows, options):
     """What ObjectSeeker was built for: one patch that hides people from beside them."""
     hiding = {"transfer": True, "resolution": 1, "objective": "hide", "max_iter": 100}
     attacks = {"hiding": {"like": "colour", "kwargs": hiding}}
-    return _on_people(data, rows, attacks, threat="surface", recall=True)
+    return _on_people(data, rows, attacks, threat="surface", recall=True, lines=30)
 
 
 def detr(data, rows, options):

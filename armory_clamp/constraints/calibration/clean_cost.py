@@ -19,12 +19,12 @@ SAMPLE = 48  # frames of each source that thresholds are chosen on
 
 
 class CleanFrames:
-    """Up to `most` frames of each source and, if there is a `detector`, what it finds in them."""
+    """A `SAMPLE` of each source and, if there is a `detector`, what it finds in them."""
 
-    def __init__(self, sources: Sequence[Source], detector: Any = None, most: int = SAMPLE) -> None:
+    def __init__(self, sources: Sequence[Source], detector: Any = None) -> None:
         self.classes = pooled_classes([source.classes for source in sources])
         named = [Relabelled(source, self.classes) for source in sources]
-        places = [(k, at) for k, source in enumerate(named) for at in spread(len(source), most)]
+        places = [(k, at) for k, source in enumerate(named) for at in spread(len(source), SAMPLE)]
         self.frames = [named[source][index] for source, index in places]
         self.sources = np.array([source for source, _ in places])
         self.detect: Any = detector and _detecting(detector, self.classes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from armory_clamp._support.errors import InputError
-from armory_clamp.constraints.calibration.clean_cost import SAMPLE, CleanFrames, strictest
+from armory_clamp.constraints.calibration.clean_cost import CleanFrames, strictest
 from armory_clamp.constraints.calibration.selection import FitOn
 from armory_clamp.datasets.selection import fitting_sources
 from armory_clamp.defenses.art import PreprocessorDefense
@@ -49,12 +49,12 @@ class Masking(PreprocessorDefense):
 
 
 def tuning_frames(
-    owner: object, fit_on: FitOn | None, detector: Detector | None, most: int = SAMPLE
+    owner: object, fit_on: FitOn | None, detector: Detector | None
 ) -> CleanFrames | None:
     """The frames that a baseline is tuned on, or None if it is given none."""
     if fit_on is None:
         return None
-    clean = CleanFrames(fitting_sources(fit_on), detector, most)
+    clean = CleanFrames(fitting_sources(fit_on), detector)
     if not (clean.detect and clean.is_labelled):
         raise InputError(
             f"{type(owner).__name__}: tuning needs labelled frames and `for_detector`; "

@@ -20,7 +20,6 @@ _PUBLISHED = 0.8
 _PLAIN_SHARE = 0.75  # of the threshold: the score from which a plain box prunes others
 _COVERED, _SAME_OBJECT = 0.6, 0.9  # shares of a box's area
 _LADDER = (1, 0.999, 0.99, 0.97, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
-_TUNING_FRAMES = 16  # each costs `4 * lines` detections
 
 
 class ObjectSeeker(Defense):
@@ -44,9 +43,7 @@ class ObjectSeeker(Defense):
         if lines < 1:
             raise InputError(f"ObjectSeeker: lines must be at least 1, not {lines}")
         self.lines, self.threshold = lines, _PUBLISHED if threshold is None else threshold
-        if threshold is None and (
-            clean := tuning_frames(self, fit_on, for_detector, _TUNING_FRAMES)
-        ):
+        if threshold is None and (clean := tuning_frames(self, fit_on, for_detector)):
             self._tune(clean, clean_cost)
 
     def detect(self, detector: Inner, view: View) -> Detections:
