@@ -70,7 +70,7 @@ class _Case:
         verdict = self.verdict
         steps = [attack.steps for attack, _ in moving]
         if None not in steps and (most := max(filter(None, steps))) < _FEWEST_STEPS:
-            yield f"the attacks were too weak: they took at most {most} steps"
+            yield f"the attacks were too weak: they ended by step {most}"
         if sum(attack.aims for attack, _ in moving) < 2:
             yield "too few attacks: only one followed the gradient"
         if reason := self._weakness():

@@ -82,7 +82,7 @@ def sound(streets):
     [
         ({}, None),
         ({"bare": 0.7}, "the undefended detector kept an mAP of 0.700"),
-        ({"steps": 3}, "at most 3 steps"),
+        ({"steps": 3}, "ended by step 3"),
         ({"gaining": ["hide"]}, "still gaining (hide)"),
         ({"attacks": 1}, "only one"),
         ({"scenes": 4}, "too few scenes"),
