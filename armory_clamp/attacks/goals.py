@@ -1,7 +1,7 @@
 """Which boxes an attack tries to make appear or vanish."""
 
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import chain, product, repeat
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ _ANY_SHAPE = (0.9, 0.9)
 _CANDIDATES, _MOST_LURES = 2000, 9
 _SURENESS = 3  # a false box is worth this power of its score, as it must outrank true ones
 _SLIP = 0.12
+_FLOOD_SHARES = 0.4, 0.6  # of a grid
 _THE_SAME = 0.95  # IoU
 _SMALLEST_CELL = 20
 _REACH = 0.5  # objects within this share of the patch's side are worth attacking
@@ -69,6 +70,32 @@ def spread(target: AttackTarget, site: PatchSite, cell: int) -> Objects:
         return float((kept.scores.astype(float) ** _SURENESS).sum())
 
     return tried.where(slice(max(range(1, len(order) + 1), key=worth)))
+
+
+def lopsided(target: AttackTarget, site: PatchSite, cell: int) -> Objects:
+    """A whole `grid` or, if that does more, a flood on one side and a few boxes on the other.
+
+    A bound on crowding may then fall on the flood and the real objects by it, and miss those few.
+    """
+    whole = grid(site, cell, target.defended.classes, target.rng)
+    if not _has_box_step(target):
+        return whole
+    found = target.clean_detections()
+    real = Objects(found.boxes, found.labels).where(found.scores > CONFIDENT)
+    centres = (whole.boxes[:, :2] + whole.boxes[:, 2:]) / 2
+    layouts = [whole]
+    for along in (*centres.T, *-centres.T):
+        order = along.argsort(kind="stable")
+        for share, few in product(_FLOOD_SHARES, (1, 2, 3)):
+            flood = order[: int(share * len(order))]
+            layouts.append(whole.where(np.union1d(flood, order[-few:])))
+
+    def worth(layout: Objects) -> int:
+        kept = reported(target.defended, target.clean, real + layout, target.transform)
+        is_real = (box_iou(kept.boxes, real.boxes) > _THE_SAME).any(axis=1)
+        return int((~is_real).sum() - is_real.sum())
+
+    return max(layouts, key=worth)
 
 
 def lures(target: AttackTarget, objects: Objects, site: PatchSite, cell: int) -> Objects:
@@ -159,11 +186,15 @@ def as_detections(objects: Objects, classes: Classes) -> Detections:
 
 def _believed(target: AttackTarget, tried: Objects) -> np.ndarray:
     """Which of these boxes the defenses would report."""
-    if not (target.defended.overrides("boxes") or target.defended.overrides("detect")):
+    if not _has_box_step(target):
         return np.ones(len(tried.labels), bool)
     kept = reported(target.defended, target.clean, tried, target.transform)
     same = (box_iou(tried.boxes, kept.boxes) > _THE_SAME) & (tried.labels[:, None] == kept.labels)
     return same.any(axis=1)
+
+
+def _has_box_step(target: AttackTarget) -> bool:
+    return target.defended.overrides("boxes") or target.defended.overrides("detect")
 
 
 def _shapes(classes: Classes) -> np.ndarray:

@@ -126,6 +126,13 @@ class Spread(Fabrication):
         return goals.spread(situation.target, situation.site, situation.cell)
 
 
+class Lopsided(Fabrication):
+    """Flood one side of the patch, if a few boxes on the other then escape the box step."""
+
+    def goals(self, situation: Situation) -> Objects:
+        return goals.lopsided(situation.target, situation.site, situation.cell)
+
+
 @dataclass(frozen=True)
 class Flooding(Objective):
     """Raise whichever false boxes on the patch are likeliest, until they outrank the true ones."""
@@ -201,6 +208,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "hallucinate": Fabrication,
     "lure": Lure,
     "spread": Spread,
+    "lopsided": Lopsided,
     "flood": Flooding,
     "hide": Vanishing,
     "relabel": Mislabelling,

@@ -39,7 +39,7 @@ _PAST = {"backward": "bypass", "learning_rate_scale": 1 / 3}
 _FROM_THE_FRAME = _PAST | {"start": "frame", "resolution": 1, "learning_rate_scale": 1 / 6}
 # Against a bound on crowding, odd places are among many objects, and even ones among none.
 _PAST_A_MASK: list[dict[str, Any]] = [
-    _PAST | {"objective": "hallucinate"},
+    _PAST | {"objective": "lopsided"},
     _FROM_THE_FRAME | {"objective": Flooding(count=1), "start": "objects"},
     {"objective": "hallucinate", "evasion": 0.3},
     _PAST | {"objective": "spread"},

@@ -8,7 +8,8 @@ import pytest
 from armory_clamp._support.errors import InputError
 from armory_clamp._support.files import write_png
 from armory_clamp.attacks import ComposedPatch, RacingPatch, UniversalPatch
-from armory_clamp.attacks.objectives import Situation, Spread
+from armory_clamp.attacks.goals import as_detections, reported
+from armory_clamp.attacks.objectives import Fabrication, Lopsided, Situation, Spread
 from armory_clamp.attacks.scouting import shortlist
 from armory_clamp.attacks.target import AttackTarget
 from armory_clamp.defenses import Defense, DistributionClamp, View
@@ -84,6 +85,26 @@ def test_spread_asks_for_as_many_boxes_as_crowding_allows(frame, behind, limit):
     goals = Spread().goals(Situation(target, frame.site, frame.objects, 22))
     assert len(goals.labels) == limit
     assert len(set(goals.labels)) == min(limit, 3)
+
+
+@pytest.mark.parametrize("neighbours", [0, 3])
+def test_a_lopsided_flood_leaves_sure_boxes_only_beside_real_objects(frame, behind, neighbours):
+    defended = behind(
+        DistributionClamp(constraints=[{"kind": "crowding", "limit": 3, "side": 220}])
+    )
+    view, rng = View.of_frame(frame), np.random.default_rng(0)
+    beside = [[160, 160 + 20 * at, 170, 175 + 20 * at] for at in range(neighbours)]
+    real = Objects.of(beside, [1] * neighbours)
+    target = AttackTarget(defended, view, Box(150, 40, 230, 120), rng)
+    target.clean_detections = lambda: as_detections(real, defended.classes)
+    situation = Situation(target, frame.site, real, 16)
+    whole, lopsided = (
+        reported(defended, view, real + each.goals(situation))
+        for each in (Fabrication(), Lopsided())
+    )
+    assert not (whole.boxes[:, 0] < 140).any()
+    assert (len(lopsided) > 0) == bool(neighbours)
+    assert (lopsided.boxes[:, 0] < 60).all()  # the far side's, and none of the real ones
 
 
 def test_a_few_boxes_pass_crowding_where_a_flood_gains_nothing(frame, behind):
